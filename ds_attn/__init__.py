@@ -1,0 +1,1 @@
+"""Fast attention for DeepSpeed training, with exact gradients in every mode."""

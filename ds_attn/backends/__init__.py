@@ -1,0 +1,1 @@
+"""Implementations of attention behind one interface."""

@@ -1,0 +1,139 @@
+"""What a backend is given and what it returns.
+
+Every input has been checked by `ds_attn.ops`. `q` is `[batch, q_len, heads, dim]`; `k` and `v` are
+`[batch, k_len, kv_heads, dim]`. They and the incoming gradients may have any strides, and any size
+may be zero. Results are new contiguous tensors, written everywhere. The log-sum-exp is
+`[batch, heads, q_len]` here, in fp32 (fp64 for fp64 inputs).
+
+For query `i` and key `j` of one document, counted from its start, with `d = i + k_length - q_length`:
+
+    score   = scale * q_i . k_j
+    score   = softcap * tanh(score / softcap)
+    score  += bias - alibi_slope * |d - j|
+    visible = d - left <= j <= d + right  and  layout[head, i // block, j // block]
+    lse     = log(exp(sink) + sum of exp(score) over visible keys), or -inf if no key is visible
+    out_i   = sum of keep / (1 - dropout_p) * exp(score - lse) * v_j
+
+`keep` comes from 32-bit wrapping arithmetic, so that all backends draw the same mask. With `mix` as
+MurmurHash3's finaliser and `stream = row * heads + head`:
+
+    q_key = mix(mix(low half of seed + stream) + q_start + i)
+    k_key = mix(mix(high half of seed + stream) + k_start + j)
+    keep  = mix(q_key + k_key) >= floor(dropout_p * 2**32)
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Plan = TypeVar("Plan")
+
+
+@dataclass(frozen=True, eq=False)
+class Documents:
+    """Where each document lies in tensors of one shape. The arrays are on the host, one entry a document.
+
+    Documents do not overlap, and each lies within one row of the batch. A dense call has one per row.
+    """
+
+    batch: int
+    q_len: int
+    k_len: int
+    row: NDArray[np.int64]
+    q_start: NDArray[np.int64]
+    q_length: NDArray[np.int64]
+    k_start: NDArray[np.int64]
+    k_length: NDArray[np.int64]
+    _plans: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def has_padding(self) -> bool:
+        """Whether some query or key is in no document."""
+        return bool(
+            self.q_length.sum() < self.batch * self.q_len or self.k_length.sum() < self.batch * self.k_len
+        )
+
+    def plan(self, key: Hashable, build: Callable[[], Plan]) -> Plan:
+        """A backend's work plan, built once for every layer and pass that shares these documents."""
+        if key not in self._plans:
+            self._plans[key] = build()
+        return self._plans[key]
+
+
+class Layout(Protocol):
+    """A block-sparse pattern. It is immutable and hashable, since plans are cached under it."""
+
+    @property
+    def block(self) -> int:
+        """Tokens along each side of a block: 16, 32, 64 or 128."""
+
+    def blocks(self, q_blocks: int, k_blocks: int) -> NDArray[np.bool_]:
+        """Visible blocks, `[heads or 1, q_blocks, k_blocks]`. A shorter document uses the top left corner."""
+
+
+class Options(NamedTuple):
+    """The settings of a call that are not tensors. `causal` arrives as `right=0`."""
+
+    scale: float
+    left: int | None = None
+    right: int | None = None
+    layout: Layout | None = None
+    softcap: float | None = None
+    dropout_p: float = 0.0
+    deterministic: bool = False
+
+
+class Inputs(NamedTuple):
+    """The tensors of a call, all on one device."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None = None  # [heads], any float dtype
+    alibi_slopes: Tensor | None = None  # [documents or 1, heads], fp32, contiguous
+    bias: Tensor | None = None  # [batch or 1, heads or 1, q_len or 1, k_len or 1], may hold -inf
+    seed: Tensor | None = None  # [1], int64; present when dropout_p > 0
+
+
+class Gradients(NamedTuple):
+    """Each has the shape and dtype of its input. `bias` is None unless `inputs.bias.requires_grad`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None = None
+    bias: Tensor | None = None
+
+
+class Backend(Protocol):
+    """Each backend is a module or package with these three functions."""
+
+    def refusal(self, inputs: Inputs, options: Options) -> str | None:
+        """Why this backend cannot do the call, naming the option and what would work; None if it can."""
+
+    def forward(self, inputs: Inputs, documents: Documents, options: Options) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp."""
+
+    def backward(
+        self,
+        inputs: Inputs,
+        documents: Documents,
+        options: Options,
+        out: Tensor,
+        lse: Tensor,
+        dout: Tensor,
+        dlse: Tensor | None,
+    ) -> Gradients:
+        """The gradients, given those of the output and (unless None) of the log-sum-exp."""
+
+
+def sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """The gradient of `sinks`, where `delta = (dout * out).sum(-1) - dlse` is shaped as `lse`."""
+    share = torch.exp(sinks.to(lse.dtype)[:, None] - lse)
+    return torch.where(lse == -torch.inf, 0.0, -share * delta).sum((0, 2)).to(sinks.dtype)
