@@ -153,7 +153,7 @@ def _join(rank, world_size, folder, timeout):
         os.environ["NCCL_HOSTID"] = f"rank{rank}"  # NCCL refuses two ranks of one host on one GPU
         torch.cuda.set_device(0)
     else:
-        deepspeed.comm.torch.build_shm_op = lambda: None  # or DeepSpeed compiles it, for over a minute
+        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it takes over a minute to compile
         deepspeed.get_accelerator().is_fp16_supported = lambda: True  # slow on some CPUs, but right
     torch.distributed.init_process_group(
         "nccl" if gpu else "gloo",
