@@ -1,0 +1,23 @@
+"""Faults that the user can mend, which the commands print without a traceback."""
+
+import importlib
+import importlib.util
+from types import ModuleType
+
+_EXTRAS = {"matplotlib": "plot", "mpi4py": "mpi"}
+
+
+class UsageError(ValueError):
+    """A flag, a file or a folder is not as it must be. The message names it and the cure."""
+
+
+def require(module: str, purpose: str) -> ModuleType:
+    """Imports a module of an extra, or says how to install it."""
+    package = module.partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        extra = _EXTRAS.get(package, "finetune")
+        raise UsageError(
+            f"{purpose} needs {package}: run `pip install {package}`, "
+            f"or `pip install '.[{extra}]'` in a clone of ds_attn"
+        )
+    return importlib.import_module(module)
