@@ -1,1 +1,46 @@
 """Fast attention for DeepSpeed training, with exact gradients in every mode."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ds_attn.nn import Attention
+    from ds_attn.ops import BlockLayout, Packing, attention, explain
+    from ds_attn.runtime import checkpoint, freeze_rows, initialize
+
+__all__ = [
+    "Attention",
+    "BlockLayout",
+    "Packing",
+    "attention",
+    "checkpoint",
+    "explain",
+    "freeze_rows",
+    "initialize",
+]
+
+# Names load on first use, so that importing the package loads neither torch nor DeepSpeed.
+_HOMES = {
+    "Attention": "nn",
+    "BlockLayout": "ops",
+    "Packing": "ops",
+    "attention": "ops",
+    "checkpoint": "runtime",
+    "explain": "ops",
+    "freeze_rows": "runtime",
+    "initialize": "runtime",
+}
+_SUBPACKAGES = ("compat", "nn", "pipeline")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_SUBPACKAGES})

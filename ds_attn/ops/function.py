@@ -1,0 +1,144 @@
+"""`attention`, `explain` and the autograd wrapper."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_attn import backends
+from ds_attn.backends.interface import Inputs
+from ds_attn.ops import replay
+from ds_attn.ops.call import batched, place, prepare
+from ds_attn.ops.checks import Window, check_backend_name, checked_inputs, checked_options
+from ds_attn.ops.layout import BlockLayout
+from ds_attn.ops.packing import Packing
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    packing: Packing | None = None,
+    window: Window | None = None,
+    layout: BlockLayout | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """Exact softmax attention, in memory linear in the length.
+
+    Args:
+        q: `[batch, seq, heads, dim]`, or `[tokens, heads, dim]` with a `packing`. Any strides.
+        k, v: Like `q`, but they may have another length, and fewer heads if those divide `q`'s.
+        causal: Hide later keys. The last query lines up with the last key.
+        scale: The factor on `q · k`; `dim ** -0.5` by default.
+        packing: The documents. Without it, each row of the batch is one.
+        window: `w` shows keys less than `w` away. `(left, right)` shows that many before and after the
+            query's own place, with -1 for no limit.
+        layout: A block-sparse pattern, counted from the start of each document.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        sinks: `[heads]` logits that join each softmax and carry no value. They get a gradient.
+        alibi_slopes: `[heads]` or `[documents, heads]`. Scores lose the slope times the distance.
+        bias: Added to the scores; broadcasts to `[batch, heads, q, k]`. It gets a gradient.
+        dropout_p: The share of attention weights to drop, drawn from torch's generator.
+        deterministic: Give the same gradient bits on every run. None follows
+            `torch.are_deterministic_algorithms_enabled()`.
+        return_lse: Also return the differentiable log-sum-exp, shaped as `q` less its last axis.
+        backend: `"cuda"`, `"triton"`, `"reference"`, or `"auto"` for the fastest that can do the call.
+
+    Returns:
+        The output, shaped as `q`, or `(output, lse)`. A query that sees no key gives zeros and -inf.
+    """
+    check_backend_name(backend)
+    inputs = checked_inputs(q, k, v, sinks, alibi_slopes, bias, packing)
+    options = checked_options(q, causal, scale, window, layout, softcap, dropout_p, deterministic)
+    if options.dropout_p:
+        inputs = inputs._replace(seed=draw_seed(q.device))
+    if layout is not None:
+        options = options._replace(layout=layout._blocks)
+    out, lse = _Attention.apply(*inputs, (None if packing is None else packing._spans, options, backend))
+    if not return_lse:
+        return out
+    return out, (lse if q.ndim == 4 else lse[0]).mT.contiguous()
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """A dropout seed from the device's generator. Ranks that were seeded alike get different ones."""
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    low = -(rank * 0x9E3779B97F4A7C15 % 2**62)
+    return torch.randint(low, low + 2**62, (1,), device=device)
+
+
+class _Attention(torch.autograd.Function):
+    """Saves only inputs and outputs and reads them once, as checkpointing, FSDP and ZeRO-3 need."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        *tensors, settings = arguments
+        inputs = batched(Inputs(*tensors))
+        ctx.call = call = prepare(inputs, *settings)
+        packed, handler = tensors[0].ndim == 3, replay.current.handler
+        out, lse = (
+            call.forward(inputs, packed) if handler is None else handler(lambda: call.forward(inputs, packed))
+        )
+        ctx.save_for_backward(*tensors, out, lse)
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("ds_attn.attention has no second derivative, so create_graph must be False")
+        *tensors, out, lse = ctx.saved_tensors
+        dout = torch.zeros_like(out) if dout is None else dout
+        dq, dk, dv, dsinks, dbias = ctx.call.backward(batched(Inputs(*tensors)), out, lse, dout, dlse)
+        return dq, dk, dv, dsinks, None, dbias, None, None
+
+
+class Explanation(str):
+    """The sentence `"<backend>: <reason>"`, with both parts as attributes."""
+
+    @property
+    def backend(self) -> str:
+        return self.partition(": ")[0]
+
+    @property
+    def reason(self) -> str:
+        return self.partition(": ")[2]
+
+
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    packing: Packing | None = None,
+    window: Window | None = None,
+    layout: BlockLayout | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Explanation:
+    """Which backend `attention` would run with these arguments, and why. It raises what that call would."""
+    check_backend_name(backend)
+    inputs = batched(checked_inputs(q, k, v, sinks, alibi_slopes, bias, packing))
+    options = checked_options(q, causal, scale, window, layout, softcap, dropout_p, deterministic)
+    if layout is not None:
+        options = options._replace(layout=layout._blocks)
+    place(inputs, None if packing is None else packing._spans)
+    return Explanation(": ".join(backends.choose(backend, inputs, options)))

@@ -1,0 +1,122 @@
+"""Checks each way of describing documents, and turns it into `Spans`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ds_attn.ops.spans import Integers, Runs, Spans
+
+Source = Tensor | NDArray[Any] | Sequence[Any]
+
+
+def read(kind: str, first: Source, second: Source | None) -> Spans:
+    """The spans that the arguments of `Packing.from_<kind>` describe."""
+    reader, first_name, second_name = _READERS[kind]
+    if second is None or second is first:
+        runs = reader(first_name, _on_host(first))
+        return Spans(runs, runs)
+    first_array, second_array = _both_on_host(first, second)
+    one, other = reader(first_name, first_array), reader(second_name, second_array)
+    if len(one.start) != len(other.start):
+        raise ValueError(
+            f"{first_name} has {len(one.start)} documents, but {second_name} has {len(other.start)}"
+        )
+    return Spans(other, one) if kind == "padding_mask" else Spans(one, other)
+
+
+def _on_host(source: Source) -> NDArray[Any]:
+    if not isinstance(source, Tensor):
+        return np.asarray(source)
+    return (source.float() if source.dtype == torch.bfloat16 else source).numpy(force=True)
+
+
+def _both_on_host(first: Source, second: Source) -> tuple[NDArray[Any], NDArray[Any]]:
+    if isinstance(first, Tensor) and isinstance(second, Tensor) and first.device == second.device:
+        both = _on_host(torch.cat([first.flatten(), second.flatten()]))  # one wait for the device
+        return both[: first.numel()].reshape(first.shape), both[first.numel() :].reshape(second.shape)
+    return _on_host(first), _on_host(second)
+
+
+def _check_axes(name: str, array: NDArray[Any], axes: tuple[int, ...]) -> None:
+    if array.ndim not in axes:
+        raise ValueError(
+            f"{name} must be {' or '.join(f'{n}-D' for n in axes)}, got shape {list(array.shape)}"
+        )
+
+
+def _integers(name: str, array: NDArray[Any], axes: tuple[int, ...], least: int) -> Integers:
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    _check_axes(name, array, axes)
+    array = array.astype(np.int64)
+    # The upper limit keeps sums of lengths from wrapping round.
+    _refuse_entries(name, array, (array < least) | (array >= 2**40), f"it must be from {least} to 2**40")
+    return array
+
+
+def _refuse_entries(name: str, array: NDArray[Any], bad: NDArray[np.bool_], reason: str) -> None:
+    if bad.any():
+        entry = [int(index) for index in np.argwhere(bad)[0]]
+        raise ValueError(f"{name}{entry} is {array[tuple(entry)]}, but {reason}")
+
+
+def _from_lengths(name: str, array: NDArray[Any]) -> Runs:
+    length = _integers(name, array, (1,), 0)
+    return Runs(name, np.cumsum(length) - length, length)
+
+
+def _from_cu_seqlens(name: str, array: NDArray[Any]) -> Runs:
+    if array.size and array.dtype.kind not in "iu":
+        raise ValueError(f"{name} must hold integers, got {array.dtype}")
+    offsets = _integers(name, array, (1,), 0)
+    if not len(offsets):
+        raise ValueError(f"{name} is empty, but it must start with 0")
+    _refuse_entries(name, offsets, offsets[:1] != 0, "it must start with 0")
+    steps = np.diff(offsets, prepend=0)
+    _refuse_entries(name, offsets, steps < 0, "it must not be less than the entry before it")
+    return Runs(name, offsets[:-1], steps[1:])
+
+
+def _from_position_ids(name: str, array: NDArray[Any]) -> Runs:
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    _check_axes(name, array, (1, 2))
+    positions = np.atleast_2d(array)
+    # Padding is cut into runs like everything else, and those runs are dropped.
+    starts_run = np.ones(positions.shape, bool)
+    starts_run[:, 1:] = (np.diff(positions) != 1) | (positions[:, :-1] < 0)
+    start = np.flatnonzero(starts_run)
+    first_position = positions.ravel()[start]
+    if (first_position < -1).any():
+        _refuse_entries(name, array, array < -1, "it must be at least 0, or -1 for padding")
+    length, real = np.diff(start, append=positions.size), first_position >= 0
+    return Runs(name, start[real], length[real], (positions.shape[0], positions.shape[1]))
+
+
+def _from_padding_mask(name: str, array: NDArray[Any]) -> Runs:
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold booleans or numbers, got {array.dtype}")
+    _check_axes(name, array, (1, 2))
+    _refuse_entries(name, array, (array != 0) & (array != 1), "it must be 1 for a token or 0 for padding")
+    real = np.atleast_2d(array != 0)
+    rows, columns = real.shape
+    row_start, length = np.arange(rows) * columns, real.sum(1)
+    if not real.size:
+        return Runs(name, row_start, length, (rows, columns))
+    first, end = real.argmax(1), columns - real[:, ::-1].argmax(1)
+    if ((end - first == length) | (length == 0)).all():
+        return Runs(name, row_start + first, length, (rows, columns))
+    tokens_first = row_start[:, None] + np.argsort(~real, axis=1, kind="stable")
+    return Runs(name, row_start, length, (rows, columns), tokens_first.ravel())
+
+
+_READERS: dict[str, tuple[Callable[[str, NDArray[Any]], Runs], str, str]] = {
+    "lengths": (_from_lengths, "lengths", "k_lengths"),
+    "cu_seqlens": (_from_cu_seqlens, "cu_seqlens", "cu_seqlens_k"),
+    "position_ids": (_from_position_ids, "position_ids", ""),
+    "padding_mask": (_from_padding_mask, "mask", "query_mask"),
+}
