@@ -1,0 +1,75 @@
+"""FlexAttention as a peer, with a block mask that is built without the quadratic one."""
+
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from ds_attn.cli.bench.cases import Case
+from ds_attn.cli.bench.problem import Attend, Problem
+
+_DEFAULT_BLOCK = 128
+
+
+def prepare(problem: Problem, *, tuned: bool) -> Attend:
+    case = problem.case
+    mask = block_mask(case, problem.device)
+    options: Any = None
+    if mask.BLOCK_SIZE[0] < _DEFAULT_BLOCK and not tuned:  # Its default tiles are too large for this mask.
+        forward = dict.fromkeys(("fwd_BLOCK_M", "fwd_BLOCK_N"), mask.BLOCK_SIZE[0])
+        backward = {f"bwd_BLOCK_{axis}": mask.BLOCK_SIZE[0] for axis in ("M1", "N1", "M2", "N2")}
+        options = forward | backward | {"num_warps": 4, "fwd_num_stages": 3, "bwd_num_stages": 2}
+    compiled = _compiled(tuned)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = ((tensor[None] if case.packed else tensor).transpose(1, 2) for tensor in (q, k, v))
+        grouped = case.heads != case.kv_heads
+        out = compiled(q, k, v, block_mask=mask, enable_gqa=grouped, kernel_options=options).transpose(1, 2)
+        return out.squeeze(0) if case.packed else out
+
+    return attend
+
+
+@cache
+def _compiled(tuned: bool) -> Any:
+    # Every case compiles anew, and past the limit torch would quietly time the uncompiled function.
+    torch._dynamo.config.recompile_limit = 64
+    return torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs" if tuned else None)
+
+
+def block_mask(case: Case, device: torch.device) -> BlockMask:
+    """The mask of one batch row: one document, or all of them if they are packed."""
+    lengths = case.lengths if case.packed else case.lengths[:1]
+    block = case.sparse.block if case.sparse else _DEFAULT_BLOCK
+    ranges = [
+        np.stack(case.key_range(n)) + end - n for n, end in zip(lengths, accumulate(lengths), strict=True)
+    ]
+    first, end = np.concatenate(ranges, axis=1)
+    tokens = len(first)
+    starts = np.arange(0, tokens, block)
+    top, bottom = starts[:, None], np.minimum(starts + block, tokens)[:, None] - 1
+    shown = case.block_mask() if case.sparse else np.ones((1, 1, 1), dtype=bool)
+    touched = shown & (starts < end[bottom]) & (starts + block > first[top])
+    full = shown & (starts >= first[bottom]) & (starts + block <= end[top])
+    document = torch.from_numpy(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)).to(device)
+
+    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        in_band = case.in_band(query, key)
+        return in_band & (document[query] == document[key]) if case.packed else in_band
+
+    def lists(blocks: NDArray[np.bool_]) -> list[Tensor]:
+        arrays = (blocks.sum(-1), np.argsort(~blocks, kind="stable"))
+        return [torch.from_numpy(array[None].astype(np.int32)).to(device) for array in arrays]
+
+    return BlockMask.from_kv_blocks(
+        *lists(touched & ~full),
+        *lists(full),  # type: ignore[misc]
+        BLOCK_SIZE=block,
+        mask_mod=visible,
+        seq_lengths=(tokens, tokens),
+    )

@@ -1,0 +1,56 @@
+"""What a call costs the host: a warm forward, a warm backward, and the plan for a new packing."""
+
+import random
+import time
+from dataclasses import replace
+from statistics import median
+
+import torch
+
+from ds_attn.cli.bench.cases import Case
+from ds_attn.cli.bench.contenders import Contender, Lineup
+from ds_attn.cli.bench.kernels import Row, qualify
+from ds_attn.cli.bench.problem import Attend, Problem
+
+PLANNED_DOCUMENTS = 1000
+_CALLS_PER_ROUND = 30
+
+
+def default_case(device: torch.device) -> Case:
+    """So small that the card never makes the host wait."""
+    if device.type == "cuda":
+        return Case("packed-tiny", (100, 256, 156), heads=32, kv_heads=8, head_dim=128)
+    return Case("packed-tiny", (5, 8, 3), heads=2, kv_heads=1, head_dim=16)
+
+
+def measure(case: Case, lineup: Lineup, dtype: torch.dtype, device: torch.device, rounds: int) -> list[Row]:
+    problem = Problem(case, dtype, device)
+    rows, attends = qualify(problem, lineup)
+    lengths = random.Random(0).choices(range(1, min(max(case.lengths), 256) + 2), k=PLANNED_DOCUMENTS)
+    many = Problem(replace(case, lengths=tuple(lengths)), dtype, device)
+    for contender, attend in attends.items():
+        calls = [_call_us(problem, attend) for _ in range(rounds * _CALLS_PER_ROUND)]
+        forward, backward = map(median, zip(*calls, strict=True))
+        rows[contender] |= {"forward_us": forward, "backward_us": backward}
+        if contender.ours:
+            rows[contender]["planning_us"] = median(_planning_us(many, contender) for _ in range(rounds))
+    return list(rows.values())
+
+
+def _call_us(problem: Problem, attend: Attend) -> tuple[float, float]:
+    """The backward figure includes autograd's own hand-over to its thread."""
+    start = time.perf_counter()
+    out = attend(*problem.inputs)
+    middle = time.perf_counter()
+    problem.backward(out)
+    return (middle - start) * 1e6, (time.perf_counter() - middle) * 1e6
+
+
+def _planning_us(problem: Problem, contender: Contender) -> float:
+    """Building a packing, and what its first forward and backward take over its second."""
+    if problem.device.type == "cuda":
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    attend = contender.prepare(problem)
+    building = (time.perf_counter() - start) * 1e6
+    return building + sum(_call_us(problem, attend)) - sum(_call_us(problem, attend))

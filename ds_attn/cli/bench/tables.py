@@ -1,0 +1,116 @@
+"""Stored results as Markdown."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+
+Report = dict[str, Any]
+Row = dict[str, Any]
+
+_TITLES = {
+    "auto": "ds_attn",
+    "cuda": "ds_attn CUDA",
+    "triton": "ds_attn Triton",
+    "reference": "ds_attn reference",
+    "flash2": "FlashAttention-2",
+    "flash3": "FlashAttention-3",
+    "cudnn": "cuDNN",
+    "flex": "FlexAttention",
+    "flex-tuned": "FlexAttention (max-autotune)",
+    "sdpa": "torch SDPA",
+}
+
+
+def read(path: Path) -> Report:
+    try:
+        report = json.loads(path.read_text())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from error
+    if not isinstance(report, dict) or report.get("format") != FORMAT or report.get("kind") not in _SECTIONS:
+        raise ValueError(f"{path} does not hold results in format {FORMAT}, as --json writes them")
+    return report
+
+
+def title(contender: str) -> str:
+    return _TITLES.get(contender, contender)
+
+
+def case_title(row: Row) -> str:
+    return row["case"] + (", deterministic" if row["deterministic"] else "")
+
+
+def markdown(report: Report) -> str:
+    timed = [row for row in report["results"] if row["status"] == "ok"]
+    shown = ("torch", "triton", "cuda", "cudnn", "flash-attn-3")
+    versions = ", ".join(f"{name} {report['versions'][name]}" for name in shown if name in report["versions"])
+    heading = f"{report['card']}, {report['dtype']}, {versions}. Medians of {report['rounds']} rounds."
+    parts = [heading, *_SECTIONS[report["kind"]](timed), _absences(report["results"])]
+    return "\n\n".join(part for part in parts if part) + "\n"
+
+
+def _kernel_section(rows: list[Row]) -> list[str]:
+    def cell(row: Row | None) -> str:
+        return f"{row['forward_ms']:.3f} + {row['backward_ms']:.3f}" if row else ""
+
+    def rate(row: Row | None) -> str:
+        return f"{row['forward_tflops']:.3g}, {row['backward_tflops']:.3g}" if row else ""
+
+    def ratio(row: Row | None) -> str:
+        return f"**{row['ratio']:.2f}×**" if row and "ratio" in row else ""
+
+    found = {(case_title(row), row["contender"]): row for row in rows}
+    ours = list(dict.fromkeys(row["contender"] for row in rows if row["ours"]))
+    peers = list(dict.fromkeys(row["contender"] for row in rows if not row["ours"]))
+    header = ["Case", *(column for name in ours for column in (title(name), "TFLOP/s", "Ratio"))]
+    lines = [
+        [
+            case,
+            *(show(found.get((case, name))) for name in ours for show in (cell, rate, ratio)),
+            *(cell(found.get((case, name))) for name in peers),
+        ]
+        for case in dict.fromkeys(map(case_title, sorted(rows, key=lambda row: row["deterministic"])))
+    ]
+    return [
+        "Milliseconds, forward + backward. TFLOP/s count visible pairs only. "
+        "The ratio is the fastest peer's time over ours.",
+        _table([*header, *map(title, peers)], lines),
+    ]
+
+
+def _host_section(rows: list[Row]) -> list[str]:
+    lines = [
+        [
+            title(row["contender"]),
+            case_title(row),
+            *(
+                f"{row[key]:.0f}" if key in row else ""
+                for key in ("forward_us", "backward_us", "planning_us")
+            ),
+        ]
+        for row in rows
+    ]
+    header = ["Contender", "Case", "Forward", "Backward", "Planning 1,000 documents"]
+    return ["Host microseconds. Backward includes autograd's own time.", _table(header, lines)]
+
+
+_SECTIONS: dict[str, Callable[[list[Row]], list[str]]] = {"kernels": _kernel_section, "host": _host_section}
+
+
+def _absences(rows: list[Row]) -> str:
+    cases: dict[str, list[str]] = {}
+    for row in rows:
+        if row["status"] != "ok":
+            note = f"{title(row['contender'])} {row['status']}: {row['reason']}"
+            cases.setdefault(note, []).append(case_title(row))
+    return "\n".join(f"- {note} ({'; '.join(names)})" for note, names in cases.items())
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    """Padded, so that it reads in a terminal too."""
+    cells = [header, *lines]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)

@@ -1,0 +1,122 @@
+import argparse
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+
+from ds_attn.cli import bench
+from ds_attn.cli.bench import contenders, flex, kernels
+from ds_attn.cli.bench.cases import Case, Sparsity, standard_cases
+from ds_attn.cli.bench.contenders import Contender, Lineup
+
+CPU = torch.device("cpu")
+SHAPE = ["--lengths", "40", "17", "--heads", "4", "--kv-heads", "2", "--head-dim", "16"]
+CASES = [
+    Case("causal", (300, 300), 4, 2, 16),
+    Case("full", (256,), 2, 2, 16, causal=False),
+    Case("packed", (300, 1, 339), 2, 1, 16),
+    Case("packed-full", (300, 1, 339), 2, 1, 16, causal=False),
+    Case("window", (640,), 2, 1, 16, window=260),
+    Case("sparse", (150, 150), 4, 2, 16, sparse=Sparsity(16, 2, 3)),
+]
+
+
+def run(*arguments):
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    return bench.run(parser.parse_args([str(argument) for argument in arguments]))
+
+
+def dense_mask(case, lengths):
+    """`[heads, tokens, tokens]`, straight from the definitions."""
+    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    j = torch.cat([torch.arange(length) for length in lengths])
+    i, head = j[:, None], torch.arange(case.heads)[:, None, None]
+    mask = (document[:, None] == document).expand(case.heads, -1, -1)
+    if case.causal:
+        mask = mask & (j <= i) & (i - j < (case.window or 10**9))
+    if case.sparse:
+        i, j = i // case.sparse.block, j // case.sparse.block
+        mask = mask & (
+            (i - j < case.sparse.local_blocks) | ((j + head + 1) % case.sparse.vertical_stride == 0)
+        )
+    return mask
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_flops_count_visible_pairs_only(case):
+    assert case.visible_pairs() == dense_mask(case, case.lengths).sum()
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_flex_gets_the_block_mask_that_it_would_build_itself(case):
+    mask = dense_mask(case, case.lengths if case.packed else case.lengths[:1])
+    ours = flex.block_mask(case, CPU)
+    own = create_block_mask(lambda b, h, q, k: mask[h, q, k], 1, *mask.shape, CPU, ours.BLOCK_SIZE)
+    assert (ours.to_dense() == own.to_dense()).all()
+    whole_blocks = mask.shape[1] // ours.BLOCK_SIZE[0]
+    assert (ours.full_kv_num_blocks == own.full_kv_num_blocks)[..., :whole_blocks].all()
+
+
+def test_every_standard_case_is_checked_and_timed(tmp_path):
+    assert run("--device", "cpu", "--rounds", 1, "--json", tmp_path / "out.json") == 0
+    rows = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [row["case"].split()[0] for row in rows if row["ours"]] == list(standard_cases())
+    assert {row["status"] for row in rows} == {"ok"}
+    for ours, peer in zip(rows[::2], rows[1::2], strict=True):
+        assert ours["ratio"] == pytest.approx(peer["total_ms"] / ours["total_ms"])
+
+
+@pytest.mark.parametrize("mode", [[], ["--host"]])
+def test_table_and_chart_come_from_stored_results(tmp_path, capsys, monkeypatch, mode):
+    monkeypatch.setattr("ds_attn.cli.bench.host.PLANNED_DOCUMENTS", 10)
+    stored, table, chart = (tmp_path / name for name in ("out.json", "table.md", "chart.png"))
+    options = ["--device", "cpu", "--peers", "sdpa", "flash3", "--rounds", 1, "--json", stored]
+    assert run(*SHAPE, *options, *mode, "--deterministic", "also") == 0
+    printed = capsys.readouterr().out
+    assert "custom, deterministic" in printed
+    assert "FlashAttention-3 skipped: needs a GPU" in printed
+    assert run("--from-json", stored, "--markdown", table, "--chart", chart) == 0
+    assert table.read_text().strip() == printed.strip()
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_or_crashing_contender_is_reported_and_not_timed():
+    def one_tile_off(problem, deterministic):
+        attend = contenders.ours("reference", problem, deterministic)
+        gain = torch.ones(1, 600, 1, 1)
+        gain[:, 520:530] = 1.1
+        return lambda q, k, v: attend(q, k, v) * gain
+
+    def without_window(problem, deterministic):
+        problem = type(problem)(replace(problem.case, window=None), torch.float32, CPU)
+        return contenders.ours("reference", problem, deterministic)
+
+    builders = {"tile": one_tile_off, "window": without_window, "crash": lambda *_: 1 / 0}
+    lineup = Lineup(extra=[Contender(name, False, False, build) for name, build in builders.items()])
+    rows = kernels.measure(Case("case", (600,), 2, 1, 16, window=500), lineup, torch.float32, CPU, rounds=1)
+    assert [row["status"] for row in rows] == ["ok", "ok", "failed", "failed", "failed"]
+    assert ["total_ms" in row for row in rows] == [True, True, False, False, False]
+    assert "out is off by" in rows[2]["reason"]
+
+
+def test_our_own_failure_fails_the_command():
+    assert run(*SHAPE, "--device", "cpu", "--backends", "cuda", "--rounds", 1) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--heads", 4], "add --lengths"),
+        (["--lengths", 8, "--heads", 3, "--kv-heads", 2], "3 heads"),
+        (["--lengths", 8, "--no-causal", "--window", 2], "causal"),
+        (["--json", "no/such/folder.json"], "no/such/folder.json"),
+        (["--chart", "chart.txt"], ".png"),
+        (["--from-json", __file__], "not JSON"),
+    ],
+)
+def test_bad_arguments_are_named_before_any_work(capsys, arguments, message):
+    assert run(*arguments) == 2
+    assert message in capsys.readouterr().err
