@@ -1,0 +1,172 @@
+"""Host code: allocate the results and launch the kernels."""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from ds_attn.backends.interface import Documents, Gradients, Inputs, Options, sink_gradient
+from ds_attn.backends.triton.backward_kernels import key_gradients, query_gradient
+from ds_attn.backends.triton.forward_kernel import attend
+from ds_attn.backends.triton.memory import INTERPRETED, Strided, Width
+from ds_attn.backends.triton.plan import plan
+from ds_attn.backends.triton.scores import Dropout, Pairs, Scoring
+from ds_attn.backends.triton.tiles import Tiles, choose
+from ds_attn.backends.triton.walk import Work
+
+
+def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Tensor, Tensor]:
+    call = _Call(inputs, documents, options)
+    out = call.new_like(inputs.q)
+    batch, q_len, heads, _ = inputs.q.shape
+    lse = out.new_empty((batch, heads, q_len), dtype=torch.float32)
+    if documents.has_padding:
+        lse.fill_(-math.inf)
+    sinks = None if inputs.sinks is None else inputs.sinks.float().contiguous()
+    call.launch(attend, call.tiling.forward, call.strided(out), lse, sinks)
+    return out.to(inputs.q.dtype), lse
+
+
+def backward(
+    inputs: Inputs,
+    documents: Documents,
+    options: Options,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+) -> Gradients:
+    call = _Call(inputs, documents, options)
+    tiling = call.tiling
+    lse = lse.contiguous()
+    dlse = None if dlse is None else dlse.contiguous()
+    delta = torch.zeros_like(lse) if documents.has_padding else torch.empty_like(lse)
+    dq, dk, dv = (call.strided(call.new_like(tensor)) for tensor in inputs[:3])
+    incoming = call.strided(dout)
+    bias_sums = _bias_sums(inputs, options)
+    dbias = _pairs(bias_sums)
+
+    call.launch(query_gradient, tiling.dq, call.strided(out), incoming, dq, lse, dlse, delta)
+    if tiling.dv is None:
+        call.launch(key_gradients, tiling.dk, incoming, dk, dv, dbias, lse, delta)
+    else:
+        call.launch(key_gradients, tiling.dk, incoming, dk, None, dbias, lse, delta)
+        call.launch(key_gradients, tiling.dv, incoming, None, dv, None, lse, delta)
+
+    return Gradients(
+        *(gradient.data.to(inputs.q.dtype) for gradient in (dq, dk, dv)),
+        sinks=None if inputs.sinks is None else sink_gradient(inputs.sinks, lse, delta),
+        bias=_bias_gradient(inputs, bias_sums, lse, dlse, delta),
+    )
+
+
+class _Call:
+    """The arguments that all kernels of one pass share."""
+
+    def __init__(self, inputs: Inputs, documents: Documents, options: Options) -> None:
+        q = inputs.q
+        dim = q.shape[-1]
+        self.documents = documents
+        self.options = options
+        self.device = q.device
+        self.heads, self.kv_heads = q.shape[2], inputs.k.shape[2]
+        # The interpreter computes with NumPy, which has no bfloat16.
+        self.dtype = torch.float32 if INTERPRETED and q.dtype == torch.bfloat16 else q.dtype
+        self.width = Width(dim, max(16, triton.next_power_of_2(dim)), math.gcd(dim, 8))
+        self.block = options.layout.block if options.layout else None
+        self.tiling = choose(
+            _major(q.device), q.dtype, self.width.padded, inputs.bias is not None, self.block
+        )
+        self.qkv = [self.strided(tensor) for tensor in inputs[:3]]
+        self.scoring = _scoring(inputs, options)
+
+    def new_like(self, tensor: Tensor) -> Tensor:
+        """The kernels write every token that is in a document."""
+        allocate = torch.zeros if self.documents.has_padding or not self.heads else torch.empty
+        return allocate(tensor.shape, dtype=self.dtype, device=self.device)
+
+    def strided(self, tensor: Tensor) -> Strided:
+        """A view that does not allow wide loads is copied: that is faster, and needs no kernel of its own."""
+        *strides, last_stride = tensor.stride()
+        aligned = tensor.data_ptr() % 16 == 0 and math.gcd(*strides) % self.width.alignment == 0
+        if not (aligned and last_stride == 1 and tensor.dtype == self.dtype):
+            tensor = tensor.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return Strided(tensor, *tensor.stride()[:3])
+
+    def launch(self, kernel: Any, tiles: Tiles, *tensors: Any) -> None:
+        hold_keys = kernel is key_gradients
+        work = Work(*plan(self.documents, self.options, tiles, hold_keys, self.device))
+        programs = len(work.items) * (self.kv_heads if hold_keys else self.heads)
+        if not (programs and self.heads):
+            return
+        with torch.cuda.device_of(work.items):
+            kernel[(programs,)](
+                *self.qkv,
+                *tensors,
+                self.scoring,
+                work,
+                self.heads,
+                self.heads // self.kv_heads,
+                self.documents.q_len,
+                WIDTH=self.width,
+                HELD=tiles.held,
+                STREAMED=tiles.streamed,
+                TILES_PER_BLOCK=(self.block or tiles.streamed) // tiles.streamed,
+                num_warps=tiles.warps,
+                num_stages=tiles.stages,
+            )
+
+
+@cache
+def _major(device: torch.device) -> int | None:
+    return None if INTERPRETED else torch.cuda.get_device_capability(device)[0]
+
+
+def _scoring(inputs: Inputs, options: Options) -> Scoring:
+    slopes, p = inputs.alibi_slopes, options.dropout_p
+    return Scoring(
+        scale=float(options.scale),
+        softcap=None if options.softcap is None else float(options.softcap),
+        slopes=slopes,
+        slopes_stride=slopes.stride(0) if slopes is not None and len(slopes) > 1 else 0,
+        bias=_pairs(inputs.bias),
+        dropout=Dropout(inputs.seed, int(p * 2**32), 1 / (1 - p)) if p else None,
+    )
+
+
+def _pairs(tensor: Tensor | None) -> Pairs | None:
+    if tensor is None:
+        return None
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return Pairs(tensor, *(stride if size > 1 else 0 for size, stride in axes))
+
+
+def _bias_sums(inputs: Inputs, options: Options) -> Tensor | None:
+    """Where `key_gradients` adds up the gradient of the scores, if the bias needs it.
+
+    With an entry for each row and head, no two programs add to one address, which is deterministic.
+    """
+    bias = inputs.bias
+    if bias is None or not bias.requires_grad or bias.shape[3] == 1:
+        return None
+    own_entries = options.deterministic or bias.shape[2] == 1
+    planes = (inputs.q.shape[0], inputs.q.shape[2]) if own_entries else bias.shape[:2]
+    return bias.new_zeros((*planes, *bias.shape[2:]), dtype=torch.float32)
+
+
+def _bias_gradient(
+    inputs: Inputs, sums: Tensor | None, lse: Tensor, dlse: Tensor | None, delta: Tensor
+) -> Tensor | None:
+    bias = inputs.bias
+    if bias is None or not bias.requires_grad:
+        return None
+    if sums is None:
+        # A bias that is the same for all keys moves only the log-sum-exp and the sink's share.
+        per_query = torch.zeros_like(lse) if dlse is None else dlse
+        if inputs.sinks is not None:
+            per_query = per_query + torch.exp(inputs.sinks.float()[:, None] - lse) * delta
+        sums = torch.where(lse == -math.inf, 0.0, per_query)[..., None]
+    return sums.sum_to_size(bias.shape).to(bias.dtype)

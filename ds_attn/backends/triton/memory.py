@@ -1,0 +1,79 @@
+"""Device code: tiles of one document and head, to and from `[batch, tokens, heads, dim]` tensors."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+# Triton settles this for its own functions when it is imported, whatever the environment says later.
+INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
+
+
+class Strided(NamedTuple):
+    """A tensor whose last axis is contiguous."""
+
+    data: Any
+    row_stride: Any
+    token_stride: Any
+    head_stride: Any
+
+
+class Span(NamedTuple):
+    """The tokens of one document within its row of the batch."""
+
+    row: Any
+    start: Any
+    length: Any
+
+
+class Width(NamedTuple):
+    """Compile-time facts about the last axis."""
+
+    dim: int
+    padded: int  # A power of two.
+    alignment: int  # Divides every stride. Triton sees only multiples of 16 for itself.
+
+
+@triton.jit
+def _pointers(
+    tensor: Strided, span: Span, head: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    step = tensor.token_stride // WIDTH.alignment * WIDTH.alignment
+    origin = span.row.to(tl.int64) * tensor.row_stride + head.to(tl.int64) * tensor.head_stride
+    origin = origin // WIDTH.alignment * WIDTH.alignment + span.start.to(tl.int64) * step
+    within = tl.arange(0, ROWS).to(tl.int64)[:, None] * step + tl.arange(0, WIDTH.padded)[None, :]
+    return tensor.data + origin + first.to(tl.int64) * step + within
+
+
+@triton.jit
+def load_tile(
+    tensor: Strided,
+    span: Span,
+    head: tl.tensor,
+    first: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MAY_OVERHANG: tl.constexpr = True,
+) -> tl.tensor:
+    """Rows past the document's end are zeros, so a neighbour's NaN is never read."""
+    pointers = _pointers(tensor, span, head, first, ROWS, WIDTH)
+    inside = tl.arange(0, WIDTH.padded)[None, :] < WIDTH.dim
+    if MAY_OVERHANG:
+        inside = inside & (first + tl.arange(0, ROWS) < span.length)[:, None]
+    return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
+def store_tile(
+    tensor: Strided, span: Span, head: tl.tensor, first: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    rows_inside = first + tl.arange(0, tile.shape[0]) < span.length
+    inside = rows_inside[:, None] & (tl.arange(0, WIDTH.padded)[None, :] < WIDTH.dim)
+    pointers = _pointers(tensor, span, head, first, tile.shape[0], WIDTH)
+    tl.store(pointers, tile.to(tensor.data.dtype.element_ty), inside)
+
+
+@triton.jit
+def statistics_offset(queries: Span, head: tl.tensor, heads: tl.tensor, q_len: tl.tensor) -> tl.tensor:
+    """Where a document starts in a contiguous `[batch, heads, q_len]` tensor, such as the log-sum-exp."""
+    return (queries.row.to(tl.int64) * heads + head) * q_len + queries.start

@@ -1,0 +1,104 @@
+"""The work lists, built on the host once per `Documents`. `walk.py` reads them on the device."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ds_attn.backends.interface import Documents, Layout, Options
+from ds_attn.backends.triton.tiles import Tiles
+
+COLUMNS = 15
+
+
+class Plan(NamedTuple):
+    """`items` has a row per held tile. With a layout, `lists` has the blocks that each held block sees."""
+
+    items: Tensor
+    list_offsets: Tensor | None
+    lists: Tensor | None
+
+
+def plan(documents: Documents, options: Options, tiles: Tiles, hold_keys: bool, device: torch.device) -> Plan:
+    def build() -> Plan:
+        layout = options.layout
+        if layout is None or not (documents.q_length.any() and documents.k_length.any()):
+            return Plan(_upload(work_items(documents, options, tiles, hold_keys), device), None, None)
+        q_blocks = _ceil_div(documents.q_length, layout.block).max()
+        k_blocks = _ceil_div(documents.k_length, layout.block).max()
+        offsets, lists, lists_per_head = _block_lists(layout, int(q_blocks), int(k_blocks), hold_keys, device)
+        items = work_items(documents, options, tiles, hold_keys, lists_per_head)
+        return Plan(_upload(items, device), offsets, lists)
+
+    key = (
+        __name__,
+        options.left,
+        options.right,
+        options.layout,
+        tiles.held,
+        tiles.streamed,
+        hold_keys,
+        device,
+    )
+    return documents.plan(key, build)
+
+
+def work_items(
+    documents: Documents, options: Options, tiles: Tiles, hold_keys: bool, lists_per_head: int = 0
+) -> NDArray[np.int32]:
+    """A document's tiles stay together, for the sake of the L2 cache, and the longest work comes first."""
+    counts = _ceil_div(documents.k_length if hold_keys else documents.q_length, tiles.held)
+    document = np.repeat(np.arange(len(counts)), counts)
+    first = (np.arange(len(document)) - (counts.cumsum() - counts)[document]) * tiles.held
+    q_length, k_length = documents.q_length[document], documents.k_length[document]
+
+    longest = documents.q_len + documents.k_len
+    left, right = (longest if side is None else min(side, longest) for side in (options.left, options.right))
+    lowest = np.maximum(k_length - q_length - left, -q_length)
+    highest = np.minimum(k_length - q_length + right, k_length)
+
+    # Held token t sees the streamed tokens from t + low to t + high.
+    low, high = (-highest, -lowest) if hold_keys else (lowest, highest)
+    held_length, length = (k_length, q_length) if hold_keys else (q_length, k_length)
+    last = np.minimum(first + tiles.held, held_length) - 1
+    seen_begin, seen_end = (first + low).clip(0, length), (last + high + 1).clip(0, length)
+    begin = seen_begin // tiles.streamed
+    end = np.where(seen_end > seen_begin, _ceil_div(seen_end, tiles.streamed), begin)
+    interior_begin = _ceil_div(last + low, tiles.streamed).clip(begin, end)
+    interior_end = (np.minimum(first + high + 1, length) // tiles.streamed).clip(interior_begin, end)
+
+    held_block = first // (options.layout.block if options.layout else 1)
+    columns = (
+        *(document, documents.row[document]),
+        *(documents.q_start[document], q_length, documents.k_start[document], k_length),
+        *(lowest, highest, first),
+        *(begin, interior_begin, interior_end, end),
+        *(held_block, np.full_like(first, lists_per_head)),
+    )
+    order = np.lexsort((begin - end, document, -q_length * k_length))
+    return np.stack(columns, axis=1, dtype=np.int32)[order]
+
+
+@lru_cache(maxsize=32)
+def _block_lists(
+    layout: Layout, q_blocks: int, k_blocks: int, hold_keys: bool, device: torch.device
+) -> tuple[Tensor, Tensor, int]:
+    """Compressed rows of the layout, and the step from one head's rows to the next's (0 if they share)."""
+    visible = layout.blocks(q_blocks, k_blocks)
+    if hold_keys:
+        visible = visible.swapaxes(1, 2)
+    offsets = np.concatenate(([0], visible.sum(-1, dtype=np.int64).cumsum()))
+    lists = np.broadcast_to(np.arange(visible.shape[2], dtype=np.int32), visible.shape)[visible]
+    return _upload(offsets, device), _upload(lists, device), visible.shape[1] if len(visible) > 1 else 0
+
+
+def _upload(array: NDArray[np.integer], device: torch.device) -> Tensor:
+    table = torch.from_numpy(array)
+    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
+
+
+def _ceil_div(numbers: NDArray[np.int64], divisor: int) -> NDArray[np.int64]:
+    return -(-numbers // divisor)

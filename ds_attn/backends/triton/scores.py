@@ -1,0 +1,121 @@
+"""Device code: everything between a dot product and the softmax, as `interface.py` defines it.
+
+`query` and `key` are positions in the document, shaped to broadcast to the tile. That lets the same
+code serve a tile of queries by keys and its transpose. An option that is None compiles to nothing.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ds_attn.backends.triton.walk import Item
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+INFINITY = tl.constexpr(float("inf"))
+
+
+class Pairs(NamedTuple):
+    """A `[batch, heads, q_len, k_len]` tensor. A stride of zero broadcasts."""
+
+    data: Any
+    row_stride: Any
+    head_stride: Any
+    query_stride: Any
+    key_stride: Any
+
+
+class Dropout(NamedTuple):
+    seed: Any
+    threshold: Any
+    rescale: Any
+
+
+class Scoring(NamedTuple):
+    scale: Any
+    softcap: Any
+    slopes: Any
+    slopes_stride: Any
+    bias: Pairs | None
+    dropout: Dropout | None
+
+
+@triton.jit
+def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    # Triton's default would round fp32 operands to TF32.
+    return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 else None)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """One instruction shorter than `tl.exp`, which keeps denormals."""
+    return tl.exp2(x * _LOG2_E)
+
+
+@triton.jit
+def score(
+    dots: tl.tensor,
+    scoring: Scoring,
+    item: Item,
+    head: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    BOUNDARY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, -inf where hidden, and the soft cap's derivative."""
+    scores = dots * scoring.scale
+    cap_derivative = 1.0
+    if scoring.softcap is not None:
+        squashed = _tanh(dots * (scoring.scale / scoring.softcap))
+        scores = squashed * scoring.softcap
+        cap_derivative = 1.0 - squashed * squashed
+    if scoring.slopes is not None:
+        slope = tl.load(scoring.slopes + item.document.to(tl.int64) * scoring.slopes_stride + head)
+        scores -= slope * tl.abs(query + (item.keys.length - item.queries.length) - key).to(tl.float32)
+    if scoring.bias is not None:
+        pointers = pair_pointers(scoring.bias, item, head, query, key)
+        scores += tl.load(pointers, in_document(item, query, key), 0.0).to(tl.float32)
+    if BOUNDARY:
+        in_band = (key >= query + item.lowest) & (key <= query + item.highest)
+        scores = tl.where(in_band & in_document(item, query, key), scores, -INFINITY)
+    return scores, cap_derivative
+
+
+@triton.jit
+def in_document(item: Item, query: tl.tensor, key: tl.tensor) -> tl.tensor:
+    return (query < item.queries.length) & (key < item.keys.length)
+
+
+@triton.jit
+def pair_pointers(pairs: Pairs, item: Item, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
+    plane = (
+        pairs.data + item.queries.row.to(tl.int64) * pairs.row_stride + head.to(tl.int64) * pairs.head_stride
+    )
+    line = plane + (item.queries.start + query).to(tl.int64) * pairs.query_stride
+    return line + (item.keys.start + key).to(tl.int64) * pairs.key_stride
+
+
+@triton.jit
+def kept(
+    dropout: Dropout, item: Item, head: tl.tensor, heads: tl.tensor, query: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    seed = tl.load(dropout.seed)
+    stream = item.queries.row.to(tl.uint32) * heads.to(tl.uint32) + head.to(tl.uint32)
+    q_key = _mix(_mix(seed.to(tl.uint32) + stream) + (item.queries.start + query).to(tl.uint32))
+    k_key = _mix(_mix((seed >> 32).to(tl.uint32) + stream) + (item.keys.start + key).to(tl.uint32))
+    return _mix(q_key + k_key) >= tl.cast(dropout.threshold, tl.uint32)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the exponential form cancels, and a large cap would magnify that: use the series there."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(tl.abs(x) < 0.3, series, 1.0 - 2.0 / (tl.exp2(x * (2 * _LOG2_E)) + 1.0))

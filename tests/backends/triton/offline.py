@@ -1,0 +1,71 @@
+"""Compile the kernels of a call for any card, with no GPU. It must run in a process without the interpreter."""
+
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import ds_attn
+from ds_attn.backends.interface import Documents, Inputs, Options
+from ds_attn.backends.triton import launch
+
+
+def compile_call(capability, dtype, dim, *, length=256, heads=4, every_option=False, block=None):
+    """The compiled kernels that a forward and a backward pass would launch."""
+    q = torch.empty(1, length, heads, dim, dtype=dtype)
+    inputs, options = Inputs(q, q[:, :, :2], q[:, :, :2]), Options(scale=0.1, right=0)
+    if every_option:
+        bias = torch.empty(1, 1, length, length, requires_grad=True)
+        seed = torch.zeros(1, dtype=torch.int64)
+        inputs = Inputs(*inputs[:3], torch.zeros(heads), torch.zeros(1, heads), bias, seed)
+        options = options._replace(softcap=30.0, dropout_p=0.1)
+    if block:
+        blocks = -(-length // block)
+        layout = ds_attn.BlockLayout.from_mask(torch.ones(heads, blocks, blocks, dtype=torch.bool), block)
+        options = options._replace(layout=layout)
+    zero, lengths = np.array([0]), np.array([length])
+    documents = Documents(1, length, length, zero, zero, lengths, zero, lengths)
+
+    kernels = []
+
+    def compile_only(function, grid):
+        return lambda *args, **kwargs: kernels.append(function.run(*args, grid=grid, warmup=True, **kwargs))
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability,  # Triton keeps its compiled kernels per device.
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    with (
+        mock.patch.object(triton.JITFunction, "__getitem__", compile_only),
+        mock.patch.object(launch, "_major", lambda device: capability // 10),
+    ):
+        out, lse = launch.forward(inputs, documents, options)
+        launch.backward(inputs, documents, options, out, lse, out, lse if every_option else None)
+    return kernels
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
+    return {
+        "name": kernel.name,
+        "hash": kernel.hash,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "async_loads": "cp.async" in kernel.asm["ptx"],
+    }
