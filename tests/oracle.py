@@ -3,6 +3,7 @@
 Nothing here is shared with the package. Documents are given as plain index lists.
 """
 
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -110,6 +111,17 @@ def next_seed(device):
         return int(draw_seed(device))
 
 
+@contextmanager
+def poisoned_memory():
+    """Makes `torch.empty` return NaN, so that memory a backend leaves unwritten shows."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
 def results_of(function, tensors, dout, dlse=None):
     """`out`, `lse` and the gradient `d<name>` of each tensor, for a function that returns `(out, lse)`."""
     leaves = {name: x.detach().requires_grad_() for name, x in tensors.items()}
@@ -133,7 +145,7 @@ def _error(x, exact):
 def complaint(name, got, exact, plain, floor=1.0):
     """Why `got` is further from `exact` than it may be, or None.
 
-    It may be twice as far as `plain`, which is plain PyTorch in the dtype under test, plus two roundings in
+    It may be twice as far as `plain`, which is plain PyTorch in the dtype under test, plus a rounding in
     that dtype of the largest value, or of `floor` for results that are small by cancellation.
     """
     if got.shape != exact.shape:
@@ -159,10 +171,36 @@ def complaint(name, got, exact, plain, floor=1.0):
     )
 
 
-def assert_within_bound(got, exact, plain, context=""):
+def assert_within_bound(got, exact, plain, context="", floors=None):
     """Holds each tensor of `got` to `complaint`'s bound. All three are results of `results_of`."""
-    complaints = [text for name in got if (text := complaint(name, got[name], exact[name], plain[name]))]
-    assert not complaints, "\n".join([context, *complaints])
+    floors = floors or {}
+    complaints = [complaint(n, got[n], exact[n], plain[n], max(1.0, floors.get(n, 1.0))) for n in got]
+    if any(complaints):
+        raise AssertionError("\n".join(filter(None, [context, *complaints])))
+
+
+def _cancelling_terms(tensors, exact, dout, options):
+    """For each gradient, the size of the terms that cancel in it.
+
+    Fused kernels subtract `(dout * out).sum(-1)` with `out` already rounded. Where a query sees one key, the
+    true gradient is 0 and plain PyTorch gives exactly that, so its error is no measure.
+    """
+    q, k = tensors["q"], tensors["k"]
+    if not q.numel() or not k.numel():
+        return {}
+    scale = abs(options.get("scale") or q.shape[-1] ** -0.5)
+    # A rounding is at most half of eps. With dropout there are two, as a weight of 1 / (1 - p) is inexact.
+    per_query = (dout * exact["out"]).norm(dim=-1) * (1 if options.get("dropout_p") else 0.5)
+    floors = {
+        "dq": scale * per_query.max() * k.abs().max(),
+        "dk": scale * per_query.max() * max(q.abs().max(), exact["dv"].abs().max()),
+    }
+    if "sinks" in tensors:
+        share = (tensors["sinks"] - exact["lse"]).exp().nan_to_num(0, 0)
+        floors["dsinks"] = 4 * (share * per_query).flatten(0, -2).norm(dim=0).max()
+    if "bias" in tensors:
+        floors["dbias"] = 4 * per_query.norm() if tensors["bias"].shape[-1] == 1 else per_query.max()
+    return {name: floor.item() for name, floor in floors.items()}
 
 
 def _describe(value):
@@ -185,7 +223,7 @@ def check_attention(q, k, v, *, backend, documents=None, packing=None, dout=None
     )
     learned = {name: options.pop(name, None) for name in ("sinks", "bias")}
     tensors = {"q": q, "k": k, "v": v} | {name: x for name, x in learned.items() if x is not None}
-    deterministic = options.pop("deterministic", None)
+    deterministic = options.pop("deterministic", False)
     seed = next_seed(q.device) if options.get("dropout_p") else None
 
     def ours(**leaves):
@@ -196,7 +234,8 @@ def check_attention(q, k, v, *, backend, documents=None, packing=None, dout=None
         return oracle(**leaves, documents=documents, seed=seed, **options)
 
     try:
-        got = results_of(ours, tensors, dout, dlse)
+        with poisoned_memory():
+            got = results_of(ours, tensors, dout, dlse)
         exact = results_of(naive, {name: x.double() for name, x in tensors.items()}, dout, dlse)
         plain = results_of(naive, {name: x.to(q.dtype) for name, x in tensors.items()}, dout, dlse)
     except Exception as error:
@@ -204,5 +243,5 @@ def check_attention(q, k, v, *, backend, documents=None, packing=None, dout=None
         raise
     assert got["out"].dtype == q.dtype
     assert got["lse"].dtype == torch.promote_types(q.dtype, torch.float32)
-    assert_within_bound(got, exact, plain, context)
+    assert_within_bound(got, exact, plain, context, _cancelling_terms(tensors, exact, dout, options))
     return got

@@ -30,20 +30,10 @@ def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Ten
             q, k, v = stack.queries.take(inputs.q), stack.keys.take(inputs.k), stack.keys.take(inputs.v)
             stack_out, stack_lse = torch.zeros_like(q), q.new_full(q.shape[:-1], -torch.inf)
             for tile in _tiles(stack, inputs, options):
-                scores = tile.masked(tile.scores(q, k))
-                row_max = scores.amax(-1, keepdim=True)
-                blind = row_max == -torch.inf
-                sinks = None if inputs.sinks is None else inputs.sinks.to(q.dtype)[:, None, None]
-                shift = (row_max if sinks is None else row_max.maximum(sinks)).masked_fill(blind, 0.0)
-                weights = scores.sub_(shift).exp_()
-                total = weights.sum(-1, keepdim=True)
-                if sinks is not None:
-                    total += (sinks - shift).exp()
-                total.masked_fill_(blind, 1.0)
+                weights, stack_lse[:, :, tile.rows] = tile.softmax(tile.scores(q, k))
                 if options.dropout_p:
                     weights *= tile.dropout_factors(q.dtype)
-                stack_out[:, :, tile.rows] = _times(weights, v[:, :, tile.columns]) / total
-                stack_lse[:, :, tile.rows] = (shift + total.log()).masked_fill_(blind, -torch.inf)[..., 0]
+                stack_out[:, :, tile.rows] = _times(weights, v[:, :, tile.columns])
             stack.queries.put(out, stack_out)
             stack.queries.put(lse.mT, stack_lse)
     return out, lse
@@ -65,11 +55,9 @@ def backward(
     with _without_autocast(inputs.q.device):
         for stack in _stacks(inputs, documents):
             q, k, v = stack.queries.take(inputs.q), stack.keys.take(inputs.k), stack.keys.take(inputs.v)
-            stack_lse = stack.queries.take(lse.mT)[..., None]
-            blind = stack_lse == -torch.inf
-            stack_lse.masked_fill_(blind, 0.0)
+            blind = stack.queries.take(lse.mT)[..., None] == -torch.inf
             stack_dout = stack.queries.take(dout).masked_fill_(blind, 0.0)
-            stack_delta = torch.zeros_like(stack_lse)
+            stack_delta = q.new_zeros(blind.shape)
             if dlse is not None:
                 stack_delta -= stack.queries.take(dlse.mT)[..., None].masked_fill_(blind, 0.0)
             stack_dq, stack_dk, stack_dv = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
@@ -77,7 +65,7 @@ def backward(
                 rows, columns = (..., tile.rows, slice(None)), (..., tile.columns, slice(None))
                 scores = tile.scores(q, k)
                 cap_slope = None if options.softcap is None else 1 - (scores / options.softcap).square_()
-                weights = tile.masked(scores).sub_(stack_lse[rows]).exp_()
+                weights, _ = tile.softmax(scores)
                 kept = weights * tile.dropout_factors(q.dtype) if options.dropout_p else weights
                 stack_dv[columns] += _summed_over_group(kept, stack_dout[rows], kv_heads)
                 dscores = _times(stack_dout[rows], v[columns].mT).mul_(kept)
@@ -220,7 +208,19 @@ class _Tile:
         softcap = self.options.softcap
         return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 
-    def masked(self, scores: Tensor) -> Tensor:
+    def softmax(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights, in the memory of `scores`, and the log-sum-exp."""
+        shift = self._masked(scores).amax(-1, keepdim=True)
+        blind = shift == -torch.inf
+        sinks = None if self.inputs.sinks is None else self.inputs.sinks.to(scores.dtype)[:, None, None]
+        shift = (shift if sinks is None else shift.maximum(sinks)).masked_fill_(blind, 0.0)
+        total = scores.sub_(shift).exp_().sum(-1, keepdim=True)
+        if sinks is not None:
+            total += (sinks - shift).exp_()
+        total.masked_fill_(blind, 1.0)
+        return scores.div_(total), (shift + total.log()).masked_fill_(blind, -torch.inf)[..., 0]
+
+    def _masked(self, scores: Tensor) -> Tensor:
         """Adds the bias and ALiBi in place, and sets what is hidden to -inf."""
         stack, options, slopes = self.stack, self.options, self.inputs.alibi_slopes
         diagonal = self.i + (stack.keys.length - stack.queries.length)
