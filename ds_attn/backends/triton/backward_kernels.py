@@ -28,7 +28,7 @@ def query_gradient(
     DQ: Strided,
     Lse: tl.tensor,
     DLse: tl.tensor,
-    Delta: tl.tensor,
+    Statistics: tl.tensor,
     scoring: Scoring,
     work: Work,
     heads: tl.tensor,
@@ -39,7 +39,7 @@ def query_gradient(
     STREAMED: tl.constexpr,
     TILES_PER_BLOCK: tl.constexpr,
 ) -> None:
-    """Also writes `Delta`, the row sums that `key_gradients` reads."""
+    """Also writes `Statistics`, each query's `(lse, delta)`, which `key_gradients` reads in one load."""
     index, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     item = read_item(work, index)
     walk = read_walk(work, index, head, TILES_PER_BLOCK)
@@ -55,8 +55,8 @@ def query_gradient(
     if DLse is not None:
         delta -= tl.load(DLse + rows, inside, 0.0)
     delta = tl.where(lse == -INFINITY, 0.0, delta)
-    tl.store(Delta + rows, delta, inside)
     lse = tl.where(lse == -INFINITY, INFINITY, lse)  # A query that sees no key gets p = 0.
+    tl.store(Statistics + rows[:, None] * 2 + tl.arange(0, 2), tl.join(lse, delta), inside[:, None])
 
     dq = tl.full((HELD, WIDTH.padded), 0.0, tl.float32)
     for BOUNDARY in tl.static_range(2):
@@ -85,8 +85,7 @@ def key_gradients(
     DK: Strided,
     DV: Strided,
     DBias: Pairs,
-    Lse: tl.tensor,
-    Delta: tl.tensor,
+    Statistics: tl.tensor,
     scoring: Scoring,
     work: Work,
     heads: tl.tensor,
@@ -118,9 +117,7 @@ def key_gradients(
                 query = first + tl.arange(0, STREAMED)
                 q = load_tile(Q, item.queries, head, first, STREAMED, WIDTH, BOUNDARY)
                 dout = load_tile(DOut, item.queries, head, first, STREAMED, WIDTH, BOUNDARY)
-                lse = _load_statistic(Lse + rows, item, query, BOUNDARY)
-                if BOUNDARY or scoring.bias is not None:
-                    lse = tl.where(lse == -INFINITY, INFINITY, lse)
+                lse, delta = _load_statistics(Statistics + rows * 2, item, first, STREAMED, BOUNDARY)
                 dots = matmul(k, tl.trans(q))
                 if DK is not None:
                     dp = matmul(v, tl.trans(dout))
@@ -137,7 +134,7 @@ def key_gradients(
                 if DK is not None:
                     if scoring.dropout is not None:
                         dp = tl.where(keep, dp * scoring.dropout.rescale, 0.0)
-                    dscores = p * (dp - _load_statistic(Delta + rows, item, query, BOUNDARY)[None, :])
+                    dscores = p * (dp - delta[None, :])
                     if DBias is not None:
                         _add_to_bias(DBias, item, head, query, key, dscores)
                     dk = matmul((dscores * cap_derivative).to(q.dtype), q, dk)
@@ -151,8 +148,14 @@ def key_gradients(
 
 
 @triton.jit
-def _load_statistic(row: tl.tensor, item: Item, query: tl.tensor, BOUNDARY: tl.constexpr) -> tl.tensor:
-    return tl.load(row + query, query < item.queries.length, 0.0) if BOUNDARY else tl.load(row + query)
+def _load_statistics(
+    document: tl.tensor, item: Item, first: tl.tensor, ROWS: tl.constexpr, BOUNDARY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    rows = tl.arange(0, ROWS)[:, None]
+    pointers = document + first * 2 + (rows * 2 + tl.arange(0, 2))
+    return tl.split(
+        tl.load(pointers, first + rows < item.queries.length, 0.0) if BOUNDARY else tl.load(pointers)
+    )
 
 
 @triton.jit

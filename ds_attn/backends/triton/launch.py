@@ -11,7 +11,7 @@ from torch import Tensor
 from ds_attn.backends.interface import Documents, Gradients, Inputs, Options, sink_gradient
 from ds_attn.backends.triton.backward_kernels import key_gradients, query_gradient
 from ds_attn.backends.triton.forward_kernel import attend
-from ds_attn.backends.triton.memory import INTERPRETED, Strided, Width
+from ds_attn.backends.triton.memory import INTERPRETED, Strided, Width, disguise
 from ds_attn.backends.triton.plan import plan
 from ds_attn.backends.triton.scores import Dropout, Pairs, Scoring
 from ds_attn.backends.triton.tiles import Tiles, choose
@@ -43,19 +43,20 @@ def backward(
     tiling = call.tiling
     lse = lse.contiguous()
     dlse = None if dlse is None else dlse.contiguous()
-    delta = torch.zeros_like(lse) if documents.has_padding else torch.empty_like(lse)
+    statistics = (lse.new_zeros if documents.has_padding else lse.new_empty)((*lse.shape, 2))
     dq, dk, dv = (call.strided(call.new_like(tensor)) for tensor in inputs[:3])
     incoming = call.strided(dout)
     bias_sums = _bias_sums(inputs, options)
     dbias = _pairs(bias_sums)
 
-    call.launch(query_gradient, tiling.dq, call.strided(out), incoming, dq, lse, dlse, delta)
+    call.launch(query_gradient, tiling.dq, call.strided(out), incoming, dq, lse, dlse, statistics)
     if tiling.dv is None:
-        call.launch(key_gradients, tiling.dk, incoming, dk, dv, dbias, lse, delta)
+        call.launch(key_gradients, tiling.dk, incoming, dk, dv, dbias, statistics)
     else:
-        call.launch(key_gradients, tiling.dk, incoming, dk, None, dbias, lse, delta)
-        call.launch(key_gradients, tiling.dv, incoming, None, dv, None, lse, delta)
+        call.launch(key_gradients, tiling.dk, incoming, dk, None, dbias, statistics)
+        call.launch(key_gradients, tiling.dv, incoming, None, dv, None, statistics)
 
+    delta = statistics[..., 1]
     return Gradients(
         *(gradient.data.to(inputs.q.dtype) for gradient in (dq, dk, dv)),
         sinks=None if inputs.sinks is None else sink_gradient(inputs.sinks, lse, delta),
@@ -94,7 +95,7 @@ class _Call:
         aligned = tensor.data_ptr() % 16 == 0 and math.gcd(*strides) % self.width.alignment == 0
         if not (aligned and last_stride == 1 and tensor.dtype == self.dtype):
             tensor = tensor.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
-        return Strided(tensor, *tensor.stride()[:3])
+        return Strided(tensor, *(disguise(stride // self.width.alignment) for stride in tensor.stride()[:3]))
 
     def launch(self, kernel: Any, tiles: Tiles, *tensors: Any) -> None:
         hold_keys = kernel is key_gradients
@@ -131,7 +132,7 @@ def _scoring(inputs: Inputs, options: Options) -> Scoring:
         scale=float(options.scale),
         softcap=None if options.softcap is None else float(options.softcap),
         slopes=slopes,
-        slopes_stride=slopes.stride(0) if slopes is not None and len(slopes) > 1 else 0,
+        slopes_stride=disguise(slopes.stride(0)) if slopes is not None and len(slopes) > 1 else 0,
         bias=_pairs(inputs.bias),
         dropout=Dropout(inputs.seed, int(p * 2**32), 1 / (1 - p)) if p else None,
     )
@@ -141,7 +142,8 @@ def _pairs(tensor: Tensor | None) -> Pairs | None:
     if tensor is None:
         return None
     axes = zip(tensor.shape, tensor.stride(), strict=True)
-    return Pairs(tensor, *(stride if size > 1 else 0 for size, stride in axes))
+    row, head, query, key = (stride if size > 1 else 0 for size, stride in axes)
+    return Pairs(tensor, disguise(row), disguise(head), disguise(query), key)
 
 
 def _bias_sums(inputs: Inputs, options: Options) -> Tensor | None:

@@ -10,7 +10,7 @@ INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 
 
 class Strided(NamedTuple):
-    """A tensor whose last axis is contiguous."""
+    """A tensor whose last axis is contiguous. Its strides are disguised, and count `Width.alignment` elements."""
 
     data: Any
     row_stride: Any
@@ -31,18 +31,33 @@ class Width(NamedTuple):
 
     dim: int
     padded: int  # A power of two.
-    alignment: int  # Divides every stride. Triton sees only multiples of 16 for itself.
+    alignment: int  # Elements that one load may take.
+
+
+def disguise(stride: int) -> int:
+    """A stride as the kernels take it.
+
+    Triton compiles anew when an integer in a tuple becomes 1, or stops being a multiple of 16.
+    """
+    return stride * 16
+
+
+@triton.jit
+def offset(index: tl.tensor, disguised_stride: tl.tensor) -> tl.tensor:
+    return tl.cast(index, tl.int64) * (disguised_stride >> 4)
 
 
 @triton.jit
 def _pointers(
     tensor: Strided, span: Span, head: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    step = tensor.token_stride // WIDTH.alignment * WIDTH.alignment
-    origin = span.row.to(tl.int64) * tensor.row_stride + head.to(tl.int64) * tensor.head_stride
-    origin = origin // WIDTH.alignment * WIDTH.alignment + span.start.to(tl.int64) * step
-    within = tl.arange(0, ROWS).to(tl.int64)[:, None] * step + tl.arange(0, WIDTH.padded)[None, :]
-    return tensor.data + origin + first.to(tl.int64) * step + within
+    origin = (
+        offset(span.row, tensor.row_stride)
+        + offset(head, tensor.head_stride)
+        + offset(span.start + first, tensor.token_stride)
+    )
+    rows = offset(tl.arange(0, ROWS), tensor.token_stride) * WIDTH.alignment
+    return tensor.data + origin * WIDTH.alignment + (rows[:, None] + tl.arange(0, WIDTH.padded))
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ds_attn.backends.triton.memory import offset
 from ds_attn.backends.triton.walk import Item
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -16,7 +17,7 @@ INFINITY = tl.constexpr(float("inf"))
 
 
 class Pairs(NamedTuple):
-    """A `[batch, heads, q_len, k_len]` tensor. A stride of zero broadcasts."""
+    """A `[batch, heads, q_len, k_len]` tensor. A stride of zero broadcasts. All but the last are disguised."""
 
     data: Any
     row_stride: Any
@@ -70,7 +71,7 @@ def score(
         scores = squashed * scoring.softcap
         cap_derivative = 1.0 - squashed * squashed
     if scoring.slopes is not None:
-        slope = tl.load(scoring.slopes + item.document.to(tl.int64) * scoring.slopes_stride + head)
+        slope = tl.load(scoring.slopes + offset(item.document, scoring.slopes_stride) + head)
         scores -= slope * tl.abs(query + (item.keys.length - item.queries.length) - key).to(tl.float32)
     if scoring.bias is not None:
         pointers = pair_pointers(scoring.bias, item, head, query, key)
@@ -88,10 +89,8 @@ def in_document(item: Item, query: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pair_pointers(pairs: Pairs, item: Item, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
-    plane = (
-        pairs.data + item.queries.row.to(tl.int64) * pairs.row_stride + head.to(tl.int64) * pairs.head_stride
-    )
-    line = plane + (item.queries.start + query).to(tl.int64) * pairs.query_stride
+    plane = pairs.data + offset(item.queries.row, pairs.row_stride) + offset(head, pairs.head_stride)
+    line = plane + offset(item.queries.start + query, pairs.query_stride)
     return line + (item.keys.start + key).to(tl.int64) * pairs.key_stride
 
 
