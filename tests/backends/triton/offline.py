@@ -69,3 +69,7 @@ def resources(kernel):
         "tensor_cores": "mma" in kernel.asm["ptx"],
         "async_loads": "cp.async" in kernel.asm["ptx"],
     }
+
+
+def resources_of_call(*args, **kwargs):
+    return [resources(kernel) for kernel in compile_call(*args, **kwargs)]
