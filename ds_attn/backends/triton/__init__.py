@@ -5,7 +5,6 @@ Triton itself is imported at the first call. With `TRITON_INTERPRET=1` the same 
 
 import os
 from functools import cache
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -29,8 +28,6 @@ def refusal(inputs: Inputs, options: Options) -> str | None:
 
 @cache
 def _device_refusal(device: torch.device) -> str | None:
-    if find_spec("triton") is None:
-        return "Triton is not installed: pip install triton, or use backend='reference'"
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         if major < 8:

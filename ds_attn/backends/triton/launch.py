@@ -58,7 +58,9 @@ def backward(
 
     delta = statistics[..., 1]
     return Gradients(
-        *(gradient.data.to(inputs.q.dtype) for gradient in (dq, dk, dv)),
+        q=dq.data.to(inputs.q.dtype),
+        k=dk.data.to(inputs.k.dtype),
+        v=dv.data.to(inputs.v.dtype),
         sinks=None if inputs.sinks is None else sink_gradient(inputs.sinks, lse, delta),
         bias=_bias_gradient(inputs, bias_sums, lse, dlse, delta),
     )

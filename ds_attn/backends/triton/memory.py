@@ -10,7 +10,7 @@ INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 
 
 class Strided(NamedTuple):
-    """A tensor whose last axis is contiguous. Its strides are disguised, and count `Width.alignment` elements."""
+    """The last axis is contiguous. The other strides count `Width.alignment` elements, and are disguised."""
 
     data: Any
     row_stride: Any

@@ -33,17 +33,8 @@ def plan(documents: Documents, options: Options, tiles: Tiles, hold_keys: bool, 
         items = work_items(documents, options, tiles, hold_keys, lists_per_head)
         return Plan(_upload(items, device), offsets, lists)
 
-    key = (
-        __name__,
-        options.left,
-        options.right,
-        options.layout,
-        tiles.held,
-        tiles.streamed,
-        hold_keys,
-        device,
-    )
-    return documents.plan(key, build)
+    mask = (options.left, options.right, options.layout)
+    return documents.plan((__name__, mask, tiles, hold_keys, device), build)
 
 
 def work_items(

@@ -17,7 +17,7 @@ INFINITY = tl.constexpr(float("inf"))
 
 
 class Pairs(NamedTuple):
-    """A `[batch, heads, q_len, k_len]` tensor. A stride of zero broadcasts. All but the last are disguised."""
+    """`[batch, heads, q_len, k_len]`. A stride of zero broadcasts, and all but the last are disguised."""
 
     data: Any
     row_stride: Any

@@ -60,4 +60,4 @@ def choose(
     held = streamed = block or 128
     if has_bias:  # Its tile needs an address per element, and shared memory.
         held, streamed = min(held, 64), min(streamed, 32)
-    return Tiling(*(tiles and tiles.at_most(held, streamed) for tiles in tiling))
+    return Tiling._make(tiles and tiles.at_most(held, streamed) for tiles in tiling)

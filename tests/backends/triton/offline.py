@@ -1,4 +1,4 @@
-"""Compile the kernels of a call for any card, with no GPU. It must run in a process without the interpreter."""
+"""Compile the kernels of a call for any card, with no GPU, in a process without the interpreter."""
 
 import re
 import subprocess
@@ -64,6 +64,7 @@ def resources(kernel):
         "name": kernel.name,
         "hash": kernel.hash,
         "shared": kernel.metadata.shared,
+        "tensor_memory": kernel.metadata.tmem_size or 0,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": "mma" in kernel.asm["ptx"],

@@ -26,11 +26,11 @@ def compiled(tmp_path_factory):
 @pytest.mark.parametrize(
     ("capability", "dtype", "dim", "options"),
     [
-        (80, torch.bfloat16, 128, {}),
-        (80, torch.float16, 200, {"every_option": True, "block": 64}),
+        (80, torch.bfloat16, 72, {"every_option": True}),
+        (80, torch.float16, 256, {"block": 64}),
         (90, torch.bfloat16, 128, {}),
         (90, torch.bfloat16, 256, {}),
-        (100, torch.bfloat16, 128, {}),
+        (100, torch.bfloat16, 256, {}),
         (100, torch.float16, 64, {"every_option": True, "block": 16}),
     ],
     ids=str,
@@ -40,6 +40,7 @@ def test_kernels_use_tensor_cores_and_fit_in_shared_memory(compiled, capability,
     assert {kernel["name"] for kernel in kernels} == {"attend", "query_gradient", "key_gradients"}
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert kernel["tensor_memory"] <= 512, kernel
         assert kernel["tensor_cores"] and kernel["async_loads"], kernel
 
 
