@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ds_attn import backends
 from ds_attn.backends.interface import Inputs
-from ds_attn.ops import replay
+from ds_attn.ops import replay, traced
 from ds_attn.ops.call import batched, place, prepare
 from ds_attn.ops.checks import Window, check_backend_name, checked_inputs, checked_options
 from ds_attn.ops.layout import BlockLayout
@@ -62,9 +62,13 @@ def attention(
     options = checked_options(q, causal, scale, window, layout, softcap, dropout_p, deterministic)
     if options.dropout_p:
         inputs = inputs._replace(seed=draw_seed(q.device))
-    if layout is not None:
-        options = options._replace(layout=layout._blocks)
-    out, lse = _Attention.apply(*inputs, (None if packing is None else packing._spans, options, backend))
+    if torch.compiler.is_compiling():
+        handles = (None if packing is None else packing._handle, None if layout is None else layout._handle)
+        out, lse = traced.attention(inputs, *handles, options, backend)
+    else:
+        if layout is not None:
+            options = options._replace(layout=layout._blocks)
+        out, lse = _Attention.apply(*inputs, (None if packing is None else packing._spans, options, backend))
     if not return_lse:
         return out
     return out, (lse if q.ndim == 4 else lse[0]).mT.contiguous()

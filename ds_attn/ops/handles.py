@@ -23,7 +23,7 @@ class _Cell(np.ndarray):
 _serial_numbers = count()
 _cells: WeakValueDictionary[int, _Cell] = WeakValueDictionary()
 # Hooks that offload saved tensors keep a copy of a handle, which owns nothing.
-_recently_used: deque[_Cell] = deque(maxlen=64)
+_recently_used: deque[_Cell] = deque(maxlen=512)
 
 
 def make_handle(target: object) -> Tensor:
@@ -34,10 +34,11 @@ def make_handle(target: object) -> Tensor:
         return torch.from_numpy(cell)
 
 
-def resolve(handle: Tensor) -> Any:
+def resolve(handle: Tensor, keep: bool = False) -> Any:
+    """The object. With `keep`, it outlives its handle until many others have been used."""
     cell = _cells.get(int(handle))
     if cell is None:
         raise RuntimeError("a compiled call's Packing or BlockLayout is gone: keep it until after backward")
-    if not any(cell is recent for recent in _recently_used):
+    if keep:
         _recently_used.append(cell)
     return cell.target

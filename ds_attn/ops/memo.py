@@ -11,12 +11,13 @@ Result = TypeVar("Result")
 _entries: dict[Hashable, tuple[list[int], list[ref], Any]] = {}
 
 
-def remembered(purpose: Hashable, tensors: tuple[Tensor, ...], build: Callable[[], Result]) -> Result:
+def remembered(purpose: Hashable, sources: tuple[Tensor | None, ...], build: Callable[[], Result]) -> Result:
     """`build()`, called once for these tensors. The result must not refer to them.
 
     A tensor is known by its memory, because checkpointing hands each layer a detached alias. Changes are
     seen through its version counter, which inference tensors lack: nothing is remembered for those.
     """
+    tensors = [source for source in sources if source is not None]
     if any(tensor.is_inference() for tensor in tensors):
         return build()
     storages = [tensor.untyped_storage() for tensor in tensors]

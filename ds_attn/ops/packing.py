@@ -1,10 +1,13 @@
 """`Packing`: which tokens form which document."""
 
+from functools import cached_property
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
-from ds_attn.ops.handles import make_handle
+from ds_attn.ops import traced
+from ds_attn.ops.handles import make_handle, resolve
 from ds_attn.ops.memo import remembered
 from ds_attn.ops.readers import Source, read
 from ds_attn.ops.spans import Spans
@@ -19,13 +22,12 @@ class Packing:
     it keeps the kernels' work plans. Tokens are counted row after row through the batch.
     """
 
-    _spans: Spans
-    _handle: Tensor
+    def __init__(self, *, _handle: Tensor) -> None:
+        self._handle = _handle
 
-    def __init__(self, spans: Spans) -> None:
-        if not isinstance(spans, Spans):
-            raise TypeError("build a Packing with one of its from_ methods, such as Packing.from_lengths")
-        self._spans, self._handle = spans, make_handle(spans)
+    @cached_property
+    def _spans(self) -> Spans:
+        return resolve(self._handle)
 
     @staticmethod
     def from_lengths(lengths: Source, k_lengths: Source | None = None) -> "Packing":
@@ -54,21 +56,25 @@ class Packing:
         return _build("padding_mask", mask, query_mask)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Packing, (Spans(self._spans.queries, self._spans.keys),)  # without the plans
+        return _of, (Spans(self._spans.queries, self._spans.keys),)  # without the plans
 
     def __repr__(self) -> str:
         queries, keys = self._spans.queries.length, self._spans.keys.length
         return f"Packing({len(queries)} documents, {queries.sum()} queries, {keys.sum()} keys)"
 
 
-def _build(kind: Kind, first: Source, second: Source | None) -> Packing:
-    return Packing(read(kind, first, second))
+def _of(spans: Spans) -> Packing:
+    return Packing(_handle=make_handle(spans))
+
+
+def _build(kind: Kind, first: Source, second: Source | None, shared: bool = False) -> Packing:
+    if torch.compiler.is_compiling():
+        return Packing(_handle=traced.read_packing(kind, first, second, shared))
+    if shared and isinstance(first, Tensor) and (second is None or isinstance(second, Tensor)):
+        return remembered(kind, (first, second), lambda: _of(read(kind, first, second)))
+    return _of(read(kind, first, second))
 
 
 def shared_packing(kind: Kind, first: Source, second: Source | None = None) -> Packing:
     """`Packing.from_<kind>(first, second)`, built once however many layers ask with the same tensors."""
-    if not isinstance(first, Tensor) or not isinstance(second, Tensor | None):
-        return _build(kind, first, second)
-    return remembered(
-        kind, (first,) if second is None else (first, second), lambda: _build(kind, first, second)
-    )
+    return _build(kind, first, second, shared=True)
