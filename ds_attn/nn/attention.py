@@ -1,0 +1,222 @@
+"""Self-attention as a module: projections, rotary positions and `ds_attn.attention`."""
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ds_attn.nn import fused
+from ds_attn.nn.collectives import split_heads, split_tokens
+from ds_attn.nn.linear import ColumnLinear, RowLinear
+from ds_attn.nn.norm import RmsNorm
+from ds_attn.nn.positions import Positions, positions_of
+from ds_attn.nn.rotary import Rotary
+from ds_attn.nn.settings import Settings, checked
+from ds_attn.nn.sharding import Shardable, Split, shard_all
+from ds_attn.ops import BlockLayout, attention
+from ds_attn.ops.layout import layout_from_section
+from ds_attn.runtime.groups import Groups, rank_in, size_of
+
+if TYPE_CHECKING:
+    from ds_attn.runtime.section import Section
+
+
+class Attention(Shardable):
+    """Self-attention over `[batch, seq, hidden_size]`, with grouped heads and packed documents.
+
+    `settings` are keys of the "ds_attn" JSON section: `backend`, `deterministic`, `window`, `softcap`,
+    `dropout`, `sparsity`, `sinks` and `alibi`. One that is given here, even as None, beats the section.
+    `layout` is `sparsity` as a ready `BlockLayout`. `layer_index` picks the entry of the section's `layers`;
+    `ds_attn.initialize` counts the layers that have none.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int | None = None,
+        *,
+        head_dim: int | None = None,
+        causal: bool = True,
+        scale: float | None = None,
+        rotary: Rotary | None = Rotary(),  # noqa: B008 (it is immutable)
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        qk_norm: bool = False,
+        norm_eps: float = 1e-6,
+        zero_centered_norm: bool = False,
+        layout: BlockLayout | None = None,
+        layer_index: int | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        self.hidden_size = hidden_size
+        self.num_heads = num_heads
+        self.num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        self.head_dim = _head_dim(hidden_size, num_heads, self.num_kv_heads, head_dim, rotary)
+        self.causal = causal
+        self.scale = scale
+        self.rotary = rotary
+        self.layer_index = layer_index
+        self.sequence_group: ProcessGroup | None = None
+
+        q_size, kv_size = num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        self.qkv_proj = ColumnLinear(hidden_size, (q_size, kv_size, kv_size), qkv_bias)
+        self.o_proj = RowLinear(q_size, hidden_size, out_bias)
+        self.q_norm = RmsNorm(self.head_dim, norm_eps, zero_centered_norm) if qk_norm else None
+        self.k_norm = RmsNorm(self.head_dim, norm_eps, zero_centered_norm) if qk_norm else None
+        self.sinks: nn.Parameter | None
+        self.register_parameter("sinks", None)
+
+        if layout is not None and "sparsity" in settings:
+            raise ValueError("Give either layout or sparsity, not both")
+        self._given_layout = layout
+        self.given = checked(Settings, settings)
+        self._adopt(Settings())
+
+    def configure_ds_attn(self, section: "Section", groups: Groups) -> None:
+        """Take what the constructor left open from the JSON section. Called by `ds_attn.initialize`."""
+        self._adopt(section.settings_of_layer(self.layer_index or 0))
+        tensor_ranks, sequence_ranks = size_of(groups.tensor), size_of(groups.sequence)
+        if self.num_kv_heads % tensor_ranks:
+            raise ValueError(
+                f'"ds_attn.tensor_parallel_size" ({tensor_ranks}) must divide the key-value heads '
+                f"({self.num_kv_heads})"
+            )
+        if self.num_heads // tensor_ranks % sequence_ranks:
+            raise ValueError(
+                f'"ds_attn.sequence_parallel_size" ({sequence_ranks}) must divide the heads on each rank '
+                f"({self.num_heads // tensor_ranks})"
+            )
+        if groups.tensor is not None:
+            shard_all(self, groups.tensor)
+        self.sequence_group = groups.sequence
+
+    def _adopt(self, defaults: Settings) -> None:
+        self.settings = settings = defaults.overridden_by(self.given)
+        self._layout = self._given_layout
+        if self._layout is None and settings.sparsity is not None:
+            self._layout = layout_from_section(settings.sparsity, self.num_heads)
+        self._slopes = _alibi_slopes(settings.alibi, self.num_heads)
+        if settings.sinks and self.sinks is None:
+            self.sinks = nn.Parameter(
+                self.o_proj.weight.new_zeros(self.num_heads // size_of(self.tensor_group))
+            )
+            if self.tensor_group is not None:
+                self.sinks.tensor_model_parallel = True  # type: ignore[attr-defined]
+
+    def splits(self) -> dict[str, Split]:
+        return {} if self.sinks is None else {"sinks": Split(0, (self.num_heads,))}
+
+    def forward(self, hidden: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        """A document starts wherever a position is not the previous one plus 1, and -1 is padding.
+
+        Under sequence parallelism both arguments are this rank's slice of the sequence.
+        """
+        if hidden.ndim != 3 or hidden.shape[-1] != self.hidden_size:
+            raise ValueError(f"hidden must be [batch, seq, {self.hidden_size}], not {list(hidden.shape)}")
+        positions = positions_of(position_ids, hidden, self.sequence_group)
+        q, k, v = self._project(hidden, positions)
+        if self.sequence_group is None:
+            heads = attention(q, k, v, packing=positions.packing, **self.call_options())
+        else:
+            heads = self._attend_across_ranks(q, k, v, positions, self.sequence_group)
+        return self.o_proj(heads.flatten(2))
+
+    def _project(self, hidden: Tensor, positions: Positions) -> tuple[Tensor, Tensor, Tensor]:
+        ranks = size_of(self.tensor_group)
+        heads = [self.num_heads // ranks, self.num_kv_heads // ranks, self.num_kv_heads // ranks]
+        q, k, v = self.qkv_proj(hidden).unflatten(-1, (sum(heads), self.head_dim)).split(heads, dim=2)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if self.rotary is not None:
+            tables = positions.rotary_tables(self.rotary, self.head_dim, fused.at_least_float32(q.dtype))
+            q, k = fused.rotate(q, k, *tables)
+            v = v.contiguous()  # as a view it would keep the unrotated q and k until backward
+        return q, k, v
+
+    def _attend_across_ranks(
+        self, q: Tensor, k: Tensor, v: Tensor, positions: Positions, group: ProcessGroup
+    ) -> Tensor:
+        copies = group.size() // math.gcd(k.shape[2], group.size())
+        if copies > 1:  # every rank needs whole key-value heads
+            k, v = k.repeat_interleave(copies, dim=2), v.repeat_interleave(copies, dim=2)
+        q, k, v = split_heads([q, k, v], positions.lengths, group)
+        heads = attention(q, k, v, packing=positions.packing, **self.call_options())
+        return split_tokens(heads, positions.lengths, group)
+
+    def call_options(self) -> dict[str, Any]:
+        """The keyword arguments that this layer gives to `ds_attn.attention`, for this rank's heads."""
+        sequence_ranks = size_of(self.sequence_group)
+        count = self.num_heads // size_of(self.tensor_group) // sequence_ranks
+        first = (rank_in(self.tensor_group) * sequence_ranks + rank_in(self.sequence_group)) * count
+        layout, sinks, settings = self._layout, self.sinks, self.settings
+        if layout is not None and count < self.num_heads:
+            layout = layout.select_heads(first, first + count)
+        if sinks is not None and sequence_ranks > 1:
+            sinks = sinks.chunk(sequence_ranks)[rank_in(self.sequence_group)]
+        slopes = self._slopes[first : first + count]
+        return {
+            "causal": self.causal,
+            "scale": self.scale,
+            "window": settings.window,
+            "layout": layout,
+            "softcap": settings.softcap,
+            "sinks": sinks,
+            "alibi_slopes": _on_device(slopes, next(self.parameters()).device) if slopes else None,
+            "dropout_p": settings.dropout if self.training else 0.0,
+            "deterministic": settings.deterministic,
+            "backend": settings.backend,
+        }
+
+    def extra_repr(self) -> str:
+        shown = {"heads": self.num_heads, "kv_heads": self.num_kv_heads, "head_dim": self.head_dim}
+        shown |= self.settings.model_dump(exclude_defaults=True)
+        return ", ".join(f"{name}={value}" for name, value in shown.items())
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
+            raise ValueError(f"{name} must be a positive integer, not {size!r}")
+
+
+def _head_dim(hidden_size: int, heads: int, kv_heads: int, given: int | None, rotary: Rotary | None) -> int:
+    check_sizes(hidden_size=hidden_size, num_heads=heads, num_kv_heads=kv_heads)
+    if heads % kv_heads:
+        raise ValueError(f"num_kv_heads ({kv_heads}) must divide num_heads ({heads})")
+    if given is None and hidden_size % heads:
+        raise ValueError(
+            f"num_heads ({heads}) must divide hidden_size ({hidden_size}) unless head_dim is given"
+        )
+    head_dim = hidden_size // heads if given is None else given
+    check_sizes(head_dim=head_dim)
+    if rotary is not None:
+        if not isinstance(rotary, Rotary):
+            raise TypeError(f"rotary must be a ds_attn.nn.Rotary or None, not {rotary!r}")
+        if (width := int(head_dim * rotary.fraction)) % 2 or not width:
+            raise ValueError(f"rotary needs an even number of entries, not {width} of head_dim {head_dim}")
+    return head_dim
+
+
+def _alibi_slopes(alibi: bool | tuple[float, ...], heads: int) -> tuple[float, ...]:
+    if alibi is False:
+        return ()
+    if alibi is True:
+        # The paper's slopes for the nearest power of two, then every second one of the next power's.
+        power = 1 << (heads.bit_length() - 1)
+        exponents = [*range(1, power + 1), *(index + 0.5 for index in range(heads - power))]
+        return tuple(2 ** (-8 * exponent / power) for exponent in exponents)
+    if len(alibi) != heads:
+        raise ValueError(f"alibi has {len(alibi)} slopes for {heads} heads")
+    return alibi
+
+
+@functools.cache
+def _on_device(slopes: tuple[float, ...], device: torch.device) -> Tensor:
+    # Not a buffer, which DeepSpeed would round to half precision.
+    with torch.inference_mode(False):
+        return torch.tensor(slopes, dtype=torch.float32, device=device)

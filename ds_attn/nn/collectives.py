@@ -1,0 +1,73 @@
+"""Differentiable collectives for tensor and sequence parallelism."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+
+def sum_gradient(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
+    """Mark a tensor that is the same on all ranks, and of which each rank sees part of the gradient."""
+    return tensor if group is None else _SumGradient.apply(tensor, group)
+
+
+def sum_value(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
+    """Add the ranks' partial results. Every rank then gets the whole gradient."""
+    return tensor if group is None else _SumValue.apply(tensor, group)
+
+
+def split_heads(parts: list[Tensor], lengths: list[int], group: ProcessGroup) -> tuple[Tensor, ...]:
+    """Trade `[batch, own tokens, all heads, dim]` for `[batch, all tokens, own heads, dim]`."""
+    ranks, own_length = group.size(), lengths[group.rank()]
+    by_rank = [part.unflatten(2, (ranks, -1)).permute(2, 1, 0, 3, 4) for part in parts]
+    received = _AllToAll.apply(torch.cat(by_rank, dim=3).flatten(0, 1), [own_length] * ranks, lengths, group)
+    return received.transpose(0, 1).split([part.shape[3] for part in by_rank], dim=2)
+
+
+def split_tokens(heads: Tensor, lengths: list[int], group: ProcessGroup) -> Tensor:
+    """The inverse of `split_heads`, for one tensor."""
+    ranks, own_length = group.size(), lengths[group.rank()]
+    received = _AllToAll.apply(heads.transpose(0, 1), lengths, [own_length] * ranks, group)
+    return received.unflatten(0, (ranks, own_length)).permute(2, 1, 0, 3, 4).flatten(2, 3)
+
+
+def _summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)  # hooks may hold the original
+    dist.all_reduce(total, group=group)
+    return total
+
+
+class _SumGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.group = group
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _summed(gradient, ctx.group), None
+
+
+class _SumValue(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+        return _summed(tensor, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: ProcessGroup) -> Tensor:
+        ctx.way_back = received, sent, group
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None

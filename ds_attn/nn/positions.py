@@ -1,0 +1,92 @@
+"""What all layers derive from a micro-batch's `position_ids`.
+
+Reading the positions waits for the device, so it is done once, for all layers and recomputation.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ds_attn.nn.rotary import Rotary
+from ds_attn.ops import Packing, shared_packing
+from ds_attn.ops.memo import remembered
+
+
+@dataclass(frozen=True, eq=False)
+class Positions:
+    own: Tensor  # [batch or 1, seq]: of the tokens that this rank holds, on the layers' device
+    whole: Tensor  # of the whole sequence
+    lengths: list[int]  # of each sequence-parallel rank's slice
+    packing: Packing | None
+
+    def rotary_tables(self, rotary: Rotary, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, `[batch or 1, seq, pairs]`."""
+        build = _tables if torch.compiler.is_compiling() else _recent_tables
+        return build(self, rotary, head_dim, dtype)
+
+
+def _tables(positions: Positions, rotary: Rotary, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    length = int(positions.whole.max()) + 1 if rotary.depends_on_length and positions.whole.numel() else 0
+    frequencies, gain = rotary.frequencies(head_dim, length, positions.own.device)
+    angles = positions.own.unsqueeze(-1) * frequencies.to(dtype)
+    return angles.cos() * gain, angles.sin() * gain
+
+
+# Training may use what an evaluation left here, so these are never inference tensors.
+_recent_tables = functools.lru_cache(maxsize=4)(torch.inference_mode(False)(_tables))
+
+
+def positions_of(position_ids: Tensor | None, hidden: Tensor, group: ProcessGroup | None) -> Positions:
+    """`group` is the sequence-parallel group, whose ranks hold consecutive slices."""
+    (batch, length), device = hidden.shape[:2], hidden.device
+    if position_ids is None:
+        lengths, rank = ([length], 0) if group is None else (_gather(length, group), group.rank())
+        return (_counted if torch.compiler.is_compiling() else _recently_counted)(
+            tuple(lengths), rank, device
+        )
+    _check(position_ids, batch, length)
+    if torch.compiler.is_compiling():
+        return _read(position_ids, device, group)
+    return remembered((Positions, device, group), (position_ids,), lambda: _read(position_ids, device, group))
+
+
+def _check(position_ids: Tensor, batch: int, length: int) -> None:
+    if not isinstance(position_ids, Tensor):
+        raise TypeError(f"position_ids must be an integer tensor, not {type(position_ids).__name__}")
+    if position_ids.is_floating_point() or position_ids.dtype == torch.bool:
+        raise TypeError(
+            f"position_ids must be an integer tensor, not {position_ids.dtype}. "
+            "Between pipeline layers the order is (hidden, position_ids, *extras)."
+        )
+    if tuple(position_ids.shape) not in ((batch, length), (1, length), (length,)):
+        raise ValueError(
+            f"position_ids must have hidden's shape, [{batch}, {length}], not {list(position_ids.shape)}"
+        )
+
+
+def _read(position_ids: Tensor, device: torch.device, group: ProcessGroup | None) -> Positions:
+    own = torch.atleast_2d(position_ids).to(device, copy=True)  # a view would keep its own entry alive
+    if group is None:
+        return Positions(own, own, [own.shape[1]], shared_packing("position_ids", position_ids))
+    slices = _gather(own.cpu(), group)
+    whole = torch.cat(slices, dim=1)
+    return Positions(own, whole, [part.shape[1] for part in slices], Packing.from_position_ids(whole))
+
+
+def _counted(lengths: tuple[int, ...], rank: int, device: torch.device) -> Positions:
+    whole = torch.arange(sum(lengths), device=device).unsqueeze(0)
+    return Positions(whole.split(list(lengths), dim=1)[rank], whole, list(lengths), None)
+
+
+_recently_counted = functools.lru_cache(maxsize=4)(_counted)
+
+
+def _gather(value: Any, group: ProcessGroup) -> list[Any]:
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values

@@ -1,0 +1,73 @@
+"""The attention options that a constructor and the JSON section share, and how they are checked."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, Strict, StrictBool, StrictInt, ValidationError
+
+Number = Annotated[float, Strict(), Field(allow_inf_nan=False)]
+Count = Annotated[StrictInt, Field(ge=1)]
+Reach = Annotated[StrictInt, Field(ge=-1)] | None
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Settings(BaseModel):
+    """How one attention layer attends. Only the fields that were given override anything."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    backend: Literal["auto", "cuda", "triton", "reference"] = Field(
+        default="auto",
+        description='"auto", "cuda", "triton" or "reference". A named backend runs or raises.',
+    )
+    deterministic: StrictBool | None = Field(
+        default=None,
+        description="true makes gradients repeat bit for bit. null follows torch's deterministic mode.",
+    )
+    window: Count | tuple[Reach, Reach] | None = Field(
+        default=None,
+        description="A positive integer: each token sees that many, itself included. "
+        "Or [left, right]: the tokens that it sees on each side, with -1 for all.",
+    )
+    softcap: Annotated[Number, Field(gt=0)] | None = Field(
+        default=None, description="A positive number: scores become softcap * tanh(score / softcap)."
+    )
+    dropout: Annotated[Number, Field(ge=0, lt=1)] = Field(
+        default=0.0, description="From 0 to below 1: the share of attention weights dropped in training."
+    )
+    sparsity: dict[str, Any] | None = Field(
+        default=None, description='An object that gives a block-sparse pattern: its "mode" and its keys.'
+    )
+    sinks: StrictBool = Field(
+        default=False, description="true gives each head a learned attention sink, which starts at zero."
+    )
+    alibi: StrictBool | tuple[Number, ...] = Field(
+        default=False,
+        description="true adds ALiBi with the standard slopes. A list gives one slope per head.",
+    )
+
+    def overridden_by(self, other: "Settings") -> Self:
+        return self.model_copy(update={name: getattr(other, name) for name in other.model_fields_set})
+
+
+def checked(model: type[Model], values: Mapping[str, Any], prefix: str = "") -> Model:
+    """Build `model`, or raise a ValueError that names the first bad key as `prefix + key`."""
+    for key in values:
+        if key not in model.model_fields:
+            raise ValueError(
+                f'"{prefix}{key}" is not a known key. The nearest is "{nearest(key, model.model_fields)}".'
+            )
+    try:
+        return model.model_validate(dict(values))
+    except ValidationError as error:
+        key = str(error.errors()[0]["loc"][0])
+    field, value = model.model_fields[key], values[key]
+    message = f'"{prefix}{key}" cannot be {value!r}. {field.description}'
+    if get_origin(field.annotation) is Literal:
+        message += f' The nearest is "{nearest(value, get_args(field.annotation))}".'
+    raise ValueError(message)
+
+
+def nearest(word: object, candidates: Iterable[str]) -> str:
+    return difflib.get_close_matches(str(word).lower(), list(candidates), n=1, cutoff=0)[0]

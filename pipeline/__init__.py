@@ -1,0 +1,48 @@
+"""Decoders as DeepSpeed pipelines: layers, model import and export, and the trainer.
+
+Names load on first use, so that a launcher can set up its environment before torch and DeepSpeed load.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ds_attn.pipeline.boundary import keep_grads
+    from ds_attn.pipeline.layers import AttentionLayer, EmbeddingLayer, HeadLayer, MlpLayer, NormLayer
+    from ds_attn.pipeline.loss import causal_lm_loss
+    from ds_attn.pipeline.pretrained import Lora, from_config, from_pretrained, load_weights, save_pretrained
+    from ds_attn.pipeline.specs import decoder_specs
+
+_HOMES = {
+    "boundary": ["keep_grads"],
+    "layers": ["AttentionLayer", "EmbeddingLayer", "HeadLayer", "MlpLayer", "NormLayer"],
+    "loss": ["causal_lm_loss"],
+    "pretrained": ["Lora", "from_config", "from_pretrained", "load_weights", "save_pretrained"],
+    "specs": ["decoder_specs"],
+}
+__all__ = [
+    "AttentionLayer",
+    "EmbeddingLayer",
+    "HeadLayer",
+    "Lora",
+    "MlpLayer",
+    "NormLayer",
+    "causal_lm_loss",
+    "decoder_specs",
+    "from_config",
+    "from_pretrained",
+    "keep_grads",
+    "load_weights",
+    "save_pretrained",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

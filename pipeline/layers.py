@@ -1,0 +1,179 @@
+"""The layers of a decoder, for `LayerSpec` and `TiedLayerSpec` or as plain modules.
+
+Each takes `(hidden, position_ids, *extras)`, or `hidden` alone, and returns the same form. Extras are passed
+on unread, and every float among them gets a gradient, as the stock engine demands.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ds_attn.nn import fused
+from ds_attn.nn.attention import Attention, check_sizes
+from ds_attn.nn.mlp import Mlp
+from ds_attn.nn.norm import RmsNorm
+from ds_attn.pipeline.boundary import keep_grads
+from ds_attn.pipeline.cross_entropy import chunked_cross_entropy
+
+Activations = Tensor | Sequence[Any]
+INITIAL_STD = 0.02
+
+
+class VocabularyLayer(nn.Module):
+    """A `[vocab_size, hidden_size]` weight that can turn hidden states into logits."""
+
+    def __init__(self, vocab_size: int, hidden_size: int, logit_softcap: float | None) -> None:
+        super().__init__()
+        check_sizes(vocab_size=vocab_size, hidden_size=hidden_size)
+        self.logit_softcap = logit_softcap
+        self.weight = nn.Parameter(torch.empty(vocab_size, hidden_size).normal_(std=INITIAL_STD))
+
+    def _predict(self, hidden: Tensor, labels: Tensor | None) -> Tensor:
+        if labels is not None:
+            return chunked_cross_entropy(hidden, self.weight, labels, self.logit_softcap)
+        return fused.capped(F.linear(hidden, self.weight), self.logit_softcap)
+
+
+class EmbeddingLayer(VocabularyLayer):
+    """Token ids to hidden states, times `scale`.
+
+    Given hidden states it is the tied head and returns logits, so it can be both `TiedLayerSpec`s of a model.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        hidden_size: int,
+        *,
+        padding_idx: int | None = None,
+        scale: float = 1.0,
+        logit_softcap: float | None = None,
+    ) -> None:
+        super().__init__(vocab_size, hidden_size, logit_softcap)
+        self.padding_idx = padding_idx
+        self.scale = scale
+
+    def forward(self, inputs: Activations, labels: Tensor | None = None) -> Activations:
+        first, *rest = _entries(inputs)
+        if first.is_floating_point():
+            return self._predict(_unpack(inputs)[0], labels)
+        hidden = F.embedding(first, self.weight, self.padding_idx)
+        if self.scale != 1:
+            hidden = hidden * torch.tensor(self.scale, dtype=hidden.dtype, device="cpu")  # Gemma rounds it
+        return _pack(inputs, *_kept([hidden, *rest]))
+
+
+class AttentionLayer(nn.Module):
+    """`hidden + attention(norm(hidden))`, causal. Other keywords go to `ds_attn.Attention`."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int | None = None,
+        *,
+        norm_eps: float = 1e-6,
+        zero_centered_norm: bool = False,
+        post_norm: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.attention = Attention(
+            hidden_size,
+            num_heads,
+            num_kv_heads,
+            norm_eps=norm_eps,
+            zero_centered_norm=zero_centered_norm,
+            **options,
+        )
+        self.norm = RmsNorm(hidden_size, norm_eps, zero_centered_norm)
+        self.post_norm = RmsNorm(hidden_size, norm_eps, zero_centered_norm) if post_norm else None
+
+    def forward(self, inputs: Activations) -> Activations:
+        hidden, *rest = _unpack(inputs)
+        update = self.attention(self.norm(hidden), rest[0] if rest else None)
+        return _pack(inputs, hidden + (self.post_norm(update) if self.post_norm else update), *rest)
+
+
+class MlpLayer(nn.Module):
+    """`hidden + mlp(norm(hidden))`, with a gated MLP that is 4 times as wide by default."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int | None = None,
+        *,
+        activation: str = "silu",
+        bias: bool = False,
+        norm_eps: float = 1e-6,
+        zero_centered_norm: bool = False,
+        post_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        intermediate_size = 4 * hidden_size if intermediate_size is None else intermediate_size
+        check_sizes(hidden_size=hidden_size, intermediate_size=intermediate_size)
+        self.mlp = Mlp(hidden_size, intermediate_size, activation, bias)
+        self.norm = RmsNorm(hidden_size, norm_eps, zero_centered_norm)
+        self.post_norm = RmsNorm(hidden_size, norm_eps, zero_centered_norm) if post_norm else None
+
+    def forward(self, inputs: Activations) -> Activations:
+        hidden, *rest = _unpack(inputs)
+        update = self.mlp(self.norm(hidden))
+        return _pack(inputs, hidden + (self.post_norm(update) if self.post_norm else update), *rest)
+
+
+class NormLayer(nn.Module):
+    """The final norm alone, to stand before a tied head."""
+
+    def __init__(self, hidden_size: int, *, norm_eps: float = 1e-6, zero_centered_norm: bool = False) -> None:
+        super().__init__()
+        check_sizes(hidden_size=hidden_size)
+        self.norm = RmsNorm(hidden_size, norm_eps, zero_centered_norm)
+
+    def forward(self, inputs: Activations) -> Activations:
+        hidden, *rest = _unpack(inputs)
+        return _pack(inputs, self.norm(hidden), *rest)
+
+
+class HeadLayer(VocabularyLayer):
+    """The final norm and the logits. Given `labels` it returns their loss, and never holds all logits."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        vocab_size: int,
+        *,
+        norm_eps: float = 1e-6,
+        zero_centered_norm: bool = False,
+        logit_softcap: float | None = None,
+    ) -> None:
+        super().__init__(vocab_size, hidden_size, logit_softcap)
+        self.norm = RmsNorm(hidden_size, norm_eps, zero_centered_norm)
+
+    def forward(self, inputs: Activations, labels: Tensor | None = None) -> Tensor:
+        return self._predict(self.norm(_unpack(inputs)[0]), labels)
+
+
+def _entries(inputs: Activations) -> Sequence[Any]:
+    entries = (inputs,) if isinstance(inputs, Tensor) else inputs
+    if not isinstance(entries, tuple | list) or not entries or not isinstance(entries[0], Tensor):
+        raise TypeError(
+            f"A layer takes a tensor or a tuple (tensor, position_ids, *extras), not {type(inputs).__name__}"
+        )
+    return entries
+
+
+def _kept(entries: Sequence[Any]) -> Sequence[Any]:
+    has_float_extra = any(isinstance(entry, Tensor) and entry.is_floating_point() for entry in entries[1:])
+    return keep_grads(tuple(entries)) if has_float_extra else entries
+
+
+def _unpack(inputs: Activations) -> Sequence[Any]:
+    return _kept(_entries(inputs))
+
+
+def _pack(inputs: Activations, *entries: Any) -> Activations:
+    return entries[0] if isinstance(inputs, Tensor) else entries
