@@ -101,7 +101,8 @@ class _Call:
 
     def launch(self, kernel: Any, tiles: Tiles, *tensors: Any) -> None:
         hold_keys = kernel is key_gradients
-        work = Work(*plan(self.documents, self.options, tiles, hold_keys, self.device))
+        items, lists = plan(self.documents, self.options, tiles, hold_keys, self.device)
+        work = Work(*items.on_current_stream(), *(lists.on_current_stream() if lists else ()))
         programs = len(work.items) * (self.kv_heads if hold_keys else self.heads)
         if not (programs and self.heads):
             return

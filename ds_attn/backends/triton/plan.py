@@ -6,32 +6,28 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ds_attn.backends.interface import Documents, Layout, Options
+from ds_attn.backends.tables import DeviceTables
 from ds_attn.backends.triton.tiles import Tiles
 
 COLUMNS = 15
 
 
 class Plan(NamedTuple):
-    """`items` has a row per held tile. With a layout, `lists` has the blocks that each held block sees."""
-
-    items: Tensor
-    list_offsets: Tensor | None
-    lists: Tensor | None
+    items: DeviceTables  # A row per held tile.
+    lists: DeviceTables | None  # With a layout: the blocks that each held block sees, as compressed rows.
 
 
 def plan(documents: Documents, options: Options, tiles: Tiles, hold_keys: bool, device: torch.device) -> Plan:
     def build() -> Plan:
-        layout = options.layout
-        if layout is None or not (documents.q_length.any() and documents.k_length.any()):
-            return Plan(_upload(work_items(documents, options, tiles, hold_keys), device), None, None)
-        q_blocks = _ceil_div(documents.q_length, layout.block).max()
-        k_blocks = _ceil_div(documents.k_length, layout.block).max()
-        offsets, lists, lists_per_head = _block_lists(layout, int(q_blocks), int(k_blocks), hold_keys, device)
+        layout, lists, lists_per_head = options.layout, None, 0
+        if layout is not None and documents.q_length.any() and documents.k_length.any():
+            q_blocks = int(_ceil_div(documents.q_length, layout.block).max())
+            k_blocks = int(_ceil_div(documents.k_length, layout.block).max())
+            lists, lists_per_head = _block_lists(layout, q_blocks, k_blocks, hold_keys, device)
         items = work_items(documents, options, tiles, hold_keys, lists_per_head)
-        return Plan(_upload(items, device), offsets, lists)
+        return Plan(DeviceTables([items], device), lists)
 
     mask = (options.left, options.right, options.layout)
     return documents.plan((__name__, mask, tiles, hold_keys, device), build)
@@ -76,19 +72,14 @@ def work_items(
 @lru_cache(maxsize=32)
 def _block_lists(
     layout: Layout, q_blocks: int, k_blocks: int, hold_keys: bool, device: torch.device
-) -> tuple[Tensor, Tensor, int]:
+) -> tuple[DeviceTables, int]:
     """Compressed rows of the layout, and the step from one head's rows to the next's (0 if they share)."""
     visible = layout.blocks(q_blocks, k_blocks)
     if hold_keys:
         visible = visible.swapaxes(1, 2)
     offsets = np.concatenate(([0], visible.sum(-1, dtype=np.int64).cumsum()))
     lists = np.broadcast_to(np.arange(visible.shape[2], dtype=np.int32), visible.shape)[visible]
-    return _upload(offsets, device), _upload(lists, device), visible.shape[1] if len(visible) > 1 else 0
-
-
-def _upload(array: NDArray[np.integer], device: torch.device) -> Tensor:
-    table = torch.from_numpy(array)
-    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
+    return DeviceTables([offsets, lists], device), visible.shape[1] if len(visible) > 1 else 0
 
 
 def _ceil_div(numbers: NDArray[np.int64], divisor: int) -> NDArray[np.int64]:

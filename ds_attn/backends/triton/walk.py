@@ -21,8 +21,8 @@ class Work(NamedTuple):
     """The kernel argument. The last two are None without a layout."""
 
     items: Any
-    list_offsets: Any
-    lists: Any
+    list_offsets: Any = None
+    lists: Any = None
 
 
 class Item(NamedTuple):

@@ -112,6 +112,19 @@ def test_full_size_tiles(dim):
 
 
 @pytest.mark.gpu
+def test_a_graph_captured_on_another_stream_replays_on_new_inputs():
+    q, k, v = qkv([300], [300], dim=64, dtype=torch.bfloat16)
+    options = {"packing": ds_attn.Packing.from_lengths([200, 100]), "causal": True, "backend": "triton"}
+    ds_attn.attention(q, k, v, **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = ds_attn.attention(q, k, v, **options)
+    q.normal_()
+    graph.replay()
+    assert torch.equal(out, ds_attn.attention(q, k, v, **options))
+
+
+@pytest.mark.gpu
 def test_deterministic_bias_gradient_repeats_its_bits():
     tensors = qkv([4, 256], [4, 256], heads=8, kv_heads=8, dtype=torch.float32)
     bias, dout = draw(1, 1, 256, 256, dtype=torch.float32).requires_grad_(), torch.randn_like(tensors[0])

@@ -44,5 +44,5 @@ def test_one_long_document_adds_no_work_for_many_short_ones():
         False,
         torch.device("cpu"),
     )
-    assert len(plan(*arguments).items) == 80_000 + 1000
+    assert len(plan(*arguments).items.on_current_stream()[0]) == 80_000 + 1000
     assert plan(*arguments) is plan(*arguments)
