@@ -27,10 +27,10 @@ class Tiling(NamedTuple):
     dv: Tiles | None = None  # A pass of its own where dK and dV together would not fit in registers.
 
 
-# By padded head size.
+# By padded head size. Up to 128, two small programs on a multiprocessor measured faster than one large.
 _HOPPER = {
-    64: Tiling(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3)),
-    128: Tiling(Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
+    64: Tiling(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
+    128: Tiling(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 3)),
     256: Tiling(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 2), Tiles(128, 64, 8, 2)),
 }
 # Within 99 KB of shared memory, the least that a card since Ampere has.
@@ -45,17 +45,17 @@ _FP32 = {
     128: Tiling(Tiles(32, 16, 4, 2), Tiles(32, 16, 4, 2), Tiles(32, 16, 4, 2)),
     256: Tiling(Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1)),
 }
+# The interpreter pays per tile, not per element.
+_INTERPRETED = Tiling(Tiles(128, 64, 4, 1), Tiles(128, 64, 4, 1), Tiles(64, 64, 4, 1))
 
 
 @cache
 def choose(
     major: int | None, dtype: torch.dtype, padded_dim: int, has_bias: bool, block: int | None
 ) -> Tiling:
-    """`major` is that of the compute capability, or None in the interpreter, which is best on large tiles."""
-    table = _HOPPER if major in (9, None) else _PORTABLE
-    if dtype == torch.float32 and major is not None:
-        table = _FP32
-    tiling = table[max(padded_dim, 64)]
+    """`major` is that of the compute capability, or None in the interpreter."""
+    table = _FP32 if dtype == torch.float32 else _HOPPER if major == 9 else _PORTABLE
+    tiling = _INTERPRETED if major is None else table[max(padded_dim, 64)]
     # A tile never crosses a block of the layout, so it is wholly shown or wholly skipped.
     held = streamed = block or 128
     if has_bias:  # Its tile needs an address per element, and shared memory.
