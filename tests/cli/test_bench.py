@@ -102,6 +102,27 @@ def test_a_wrong_or_crashing_contender_is_reported_and_not_timed():
     assert "out is off by" in rows[2]["reason"]
 
 
+@pytest.mark.distributed
+def test_training_steps_of_both_sides_learn_alike(tmp_path, capsys):
+    options = [
+        "--device",
+        "cpu",
+        "--rounds",
+        2,
+        "--json",
+        tmp_path / "out.json",
+        "--chart",
+        tmp_path / "c.svg",
+    ]
+    assert run("--end-to-end", "--profile", *options) == 0
+    ours, with_liger, baseline = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [row["status"] for row in (ours, with_liger, baseline)] == ["ok", "skipped", "ok"]
+    assert ours["ratio"] == pytest.approx(ours["tokens_per_second"] / baseline["tokens_per_second"])
+    assert ours["losses"][-1] < ours["losses"][0]
+    assert ours["losses"] == pytest.approx(baseline["losses"], rel=0.05)  # Their random weights differ.
+    assert "aten::mm" in capsys.readouterr().err
+
+
 def test_our_own_failure_fails_the_command():
     assert run(*SHAPE, "--device", "cpu", "--backends", "cuda", "--rounds", 1) == 1
 
@@ -113,6 +134,7 @@ def test_our_own_failure_fails_the_command():
         (["--lengths", 8, "--heads", 3, "--kv-heads", 2], "3 heads"),
         (["--lengths", 8, "--no-causal", "--window", 2], "causal"),
         (["--json", "no/such/folder.json"], "no/such/folder.json"),
+        (["--profile"], "add --end-to-end"),
         (["--chart", "chart.txt"], ".png"),
         (["--from-json", __file__], "not JSON"),
     ],

@@ -28,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument(
         "--lengths", nargs="+", type=_positive, metavar="N", help="a shape of your own: tokens per document"
     )
+    what.add_argument(
+        "--end-to-end",
+        action="store_true",
+        help="training steps of Llama-3.2-1B's shape, against Transformers on stock DeepSpeed",
+    )
     what.add_argument("--from-json", type=Path, metavar="FILE", help="measure nothing; show stored results")
 
     shape = parser.add_argument_group("the rest of the shape, with --lengths")
@@ -72,6 +77,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rounds", type=_positive, default=7, help="turns that each contender takes (default: 7)"
     )
     how.add_argument("--host", action="store_true", help="measure host time per call and per plan instead")
+    how.add_argument(
+        "--profile", action="store_true", help="with --end-to-end, list our step's kernels by time"
+    )
 
     output = parser.add_argument_group("output")
     output.add_argument("--json", type=Path, metavar="FILE", help="every figure, the card and the versions")
@@ -82,6 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Exits with 1 if one of our backends failed or gave a wrong result, and 2 for bad arguments."""
     try:
+        _check_combinations(args)
         _check_outputs(args)
         stored = tables.read(args.from_json) if args.from_json else None
         cases = _chosen_cases(args)
@@ -106,7 +115,7 @@ def run(args: argparse.Namespace) -> int:
 def _measure(args: argparse.Namespace, cases: list[Case]) -> dict[str, Any]:
     import torch
 
-    from ds_attn.cli.bench import host, kernels
+    from ds_attn.cli.bench import end_to_end, host, kernels
     from ds_attn.cli.bench.contenders import Lineup
     from ds_attn.cli.report import versions
 
@@ -119,7 +128,17 @@ def _measure(args: argparse.Namespace, cases: list[Case]) -> dict[str, Any]:
     modes = {None: (False,), "only": (True,), "also": (False, True)}[args.deterministic]
     lineup = Lineup(args.backends, args.peers, modes)
 
-    if args.host:
+    if args.end_to_end:
+        kind = "training"
+        best = ("flash3" if "flash-attn-3" in versions() else "flex") if on_gpu else "sdpa"
+        settings = {
+            "device": device.type,
+            "dtype": dtype_name,
+            "rounds": args.rounds,
+            "profile": args.profile,
+        }
+        results = end_to_end.measure(args.backends, [best] if args.peers is None else args.peers, settings)
+    elif args.host:
         kind = "host"
         case = cases[0] if args.lengths or args.cases else host.default_case(device)
         results = host.measure(case, lineup, dtype, device, args.rounds)
@@ -160,6 +179,15 @@ def _chosen_cases(args: argparse.Namespace) -> list[Case]:
             sparse=Sparsity(*args.sparse) if args.sparse else None,
         )
     ]
+
+
+def _check_combinations(args: argparse.Namespace) -> None:
+    if args.profile and not args.end_to_end:
+        raise ValueError("--profile lists the kernels of a training step: add --end-to-end")
+    if args.end_to_end and (args.host or args.deterministic):
+        raise ValueError("--host and --deterministic are for single calls: leave out --end-to-end")
+    if args.host and len(args.cases or ()) > 1:
+        raise ValueError("--host measures one case at a time")
 
 
 def _check_outputs(args: argparse.Namespace) -> None:

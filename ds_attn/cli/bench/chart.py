@@ -24,6 +24,7 @@ def _kernel_rate(row: Row) -> float:
 _MEASURES = {
     "kernels": ("TFLOP/s, forward + backward", _kernel_rate),
     "host": ("Host µs, forward + backward", lambda row: row["forward_us"] + row["backward_us"]),
+    "training": ("Tokens per second", lambda row: row["tokens_per_second"]),
 }
 
 
@@ -56,5 +57,5 @@ def draw(report: Report, path: Path) -> None:
     axes.set_ylabel(label)
     axes.set_title(f"{report['card']}, {report['dtype']}")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(loc="outside lower center", ncols=min(len(groups), 6) or 1, frameon=False)
     figure.savefig(path, dpi=130)

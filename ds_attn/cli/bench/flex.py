@@ -62,13 +62,13 @@ def block_mask(case: Case, device: torch.device) -> BlockMask:
         in_band = case.in_band(query, key)
         return in_band & (document[query] == document[key]) if case.packed else in_band
 
-    def lists(blocks: NDArray[np.bool_]) -> list[Tensor]:
-        arrays = (blocks.sum(-1), np.argsort(~blocks, kind="stable"))
-        return [torch.from_numpy(array[None].astype(np.int32)).to(device) for array in arrays]
+    def lists(blocks: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
+        listed = torch.from_numpy(blocks[None]).to(device)
+        return listed.sum(-1).int(), (~listed).byte().argsort(stable=True).int()
 
     return BlockMask.from_kv_blocks(
         *lists(touched & ~full),
-        *lists(full),  # type: ignore[misc]
+        *lists(full),
         BLOCK_SIZE=block,
         mask_mod=visible,
         seq_lengths=(tokens, tokens),

@@ -9,8 +9,9 @@ import torch
 
 from ds_attn.cli.bench.cases import Case
 from ds_attn.cli.bench.contenders import Contender, Lineup
-from ds_attn.cli.bench.kernels import Row, qualify
+from ds_attn.cli.bench.kernels import qualify
 from ds_attn.cli.bench.problem import Attend, Problem
+from ds_attn.cli.bench.tables import Row
 
 PLANNED_DOCUMENTS = 1000
 _CALLS_PER_ROUND = 30

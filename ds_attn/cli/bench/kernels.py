@@ -2,16 +2,14 @@
 
 import sys
 from dataclasses import asdict
-from typing import Any
 
 import torch
 
 from ds_attn.cli.bench.cases import Case
 from ds_attn.cli.bench.contenders import Contender, Lineup, UnsupportedError
 from ds_attn.cli.bench.problem import Attend, Problem
+from ds_attn.cli.bench.tables import Row
 from ds_attn.cli.bench.timing import time_in_turns
-
-Row = dict[str, Any]
 
 
 def measure(case: Case, lineup: Lineup, dtype: torch.dtype, device: torch.device, rounds: int) -> list[Row]:

@@ -44,7 +44,8 @@ def case_title(row: Row) -> str:
 
 def markdown(report: Report) -> str:
     timed = [row for row in report["results"] if row["status"] == "ok"]
-    shown = ("torch", "triton", "cuda", "cudnn", "flash-attn-3")
+    others = ("deepspeed", "transformers", "liger-kernel") if report["kind"] == "training" else ("cudnn",)
+    shown = ("torch", "cuda", "triton", *others, "flash-attn-3")
     versions = ", ".join(f"{name} {report['versions'][name]}" for name in shown if name in report["versions"])
     heading = f"{report['card']}, {report['dtype']}, {versions}. Medians of {report['rounds']} rounds."
     parts = [heading, *_SECTIONS[report["kind"]](timed), _absences(report["results"])]
@@ -56,10 +57,8 @@ def _kernel_section(rows: list[Row]) -> list[str]:
         return f"{row['forward_ms']:.3f} + {row['backward_ms']:.3f}" if row else ""
 
     def rate(row: Row | None) -> str:
-        return f"{row['forward_tflops']:.3g}, {row['backward_tflops']:.3g}" if row else ""
-
-    def ratio(row: Row | None) -> str:
-        return f"**{row['ratio']:.2f}×**" if row and "ratio" in row else ""
+        rates = (row["forward_tflops"], row["backward_tflops"]) if row else ()
+        return ", ".join(f"{rate:.0f}" if rate >= 10 else f"{rate:.2g}" for rate in rates)
 
     found = {(case_title(row), row["contender"]): row for row in rows}
     ours = list(dict.fromkeys(row["contender"] for row in rows if row["ours"]))
@@ -68,7 +67,7 @@ def _kernel_section(rows: list[Row]) -> list[str]:
     lines = [
         [
             case,
-            *(show(found.get((case, name))) for name in ours for show in (cell, rate, ratio)),
+            *(show(found.get((case, name))) for name in ours for show in (cell, rate, _ratio)),
             *(cell(found.get((case, name))) for name in peers),
         ]
         for case in dict.fromkeys(map(case_title, sorted(rows, key=lambda row: row["deterministic"])))
@@ -96,7 +95,33 @@ def _host_section(rows: list[Row]) -> list[str]:
     return ["Host microseconds. Backward includes autograd's own time.", _table(header, lines)]
 
 
-_SECTIONS: dict[str, Callable[[list[Row]], list[str]]] = {"kernels": _kernel_section, "host": _host_section}
+def _training_section(rows: list[Row]) -> list[str]:
+    lines = [
+        [
+            title(row["contender"]),
+            f"{row['tokens_per_second']:,.0f}",
+            _ratio(row),
+            f"{row['peak_gib']:.1f}" if row["peak_gib"] else "",
+            f"{row['losses'][0]:.2f} → {row['losses'][-1]:.2f}",
+        ]
+        for row in rows
+    ]
+    return [
+        "Llama-3.2-1B's shape with random weights, ZeRO-1, AdamW, 4 × 8,192 packed tokens a step "
+        "(on a CPU, a tiny model and 4 × 64). The ratio is ours over the fastest baseline.",
+        _table(["Contender", "Tokens/s", "Ratio", "Peak GiB", "Loss"], lines),
+    ]
+
+
+def _ratio(row: Row | None) -> str:
+    return f"**{row['ratio']:.2f}×**" if row and "ratio" in row else ""
+
+
+_SECTIONS: dict[str, Callable[[list[Row]], list[str]]] = {
+    "kernels": _kernel_section,
+    "host": _host_section,
+    "training": _training_section,
+}
 
 
 def _absences(rows: list[Row]) -> str:
