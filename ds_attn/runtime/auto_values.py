@@ -1,0 +1,80 @@
+"""The "auto" values of configs that were written for Transformers' Trainer."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+# DeepSpeed and Transformers agree on these.
+_DEFAULTS: dict[str, Any] = {
+    "gradient_clipping": 1.0,
+    "optimizer.params.betas": [0.9, 0.999],
+    "optimizer.params.eps": 1e-8,
+    "optimizer.params.weight_decay": 0.0,
+    "scheduler.params.warmup_min_lr": 0.0,
+}
+# In other sections, and under these keys, "auto" is a value in its own right.
+_SECTIONS = (
+    "optimizer",
+    "scheduler",
+    "fp16",
+    "bf16",
+    "bfloat16",
+    "zero_optimization",
+    "pipeline",
+    "activation_checkpointing",
+)
+_MEANT = ("pipeline.stages", "pipeline.partition", "zero_optimization.zenflow.")
+
+
+def fill_auto(config: dict[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill, in place, each "auto" whose dotted path is in `known`, and return `config`.
+
+    `known["hidden_size"]` fills ZeRO's bucket sizes as Transformers does.
+    """
+    values = dict(known)
+    if hidden := values.get("hidden_size"):
+        values.setdefault("zero_optimization.reduce_bucket_size", hidden * hidden)
+        values.setdefault("zero_optimization.stage3_prefetch_bucket_size", int(0.9 * hidden * hidden))
+        values.setdefault("zero_optimization.stage3_param_persistence_threshold", 10 * hidden)
+    for path, section, key in _autos(config):
+        if path in values:
+            section[key] = values[path]
+    return config
+
+
+def resolve_auto(config: dict[str, Any], known: Mapping[str, Any]) -> None:
+    """Fill every "auto" from `known`, from other keys or from a default, or raise and name what is left."""
+    rates = [
+        config.get("optimizer", {}).get("params", {}).get("lr"),
+        config.get("scheduler", {}).get("params", {}).get("warmup_max_lr"),
+    ]
+    implied = {
+        path: rate
+        for rate in rates
+        if rate not in (None, "auto")
+        for path in ("optimizer.params.lr", "scheduler.params.warmup_max_lr")
+    }
+    fill_auto(config, {**_DEFAULTS, **implied, **known})
+    batch_is_known = any(config.get(key, "auto") != "auto" for key in _BATCH_KEYS[:2])
+    unknown = []
+    for path, section, key in _autos(config):
+        # Without the key, DeepSpeed derives a batch size, and has a default for a tuning value.
+        is_tuning = path.startswith(("zero_optimization.", "fp16.", "steps_per_print"))
+        if (path in _BATCH_KEYS and batch_is_known) or (is_tuning and key not in ("stage", "device")):
+            del section[key]
+        else:
+            unknown.append(f'"{path}"')
+    if unknown:
+        raise ValueError(
+            f'config: {", ".join(unknown)}: "auto" is filled in by Transformers\' Trainer, and here there is '
+            "nothing to take the value from. Write it in the config."
+        )
+
+
+def _autos(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
+    for key, value in list(section.items()):
+        path = f"{prefix}{key}"
+        if isinstance(value, dict) and (prefix or key in _SECTIONS):
+            yield from _autos(value, f"{path}.")
+        elif isinstance(value, str) and value == "auto" and not path.startswith(_MEANT):
+            yield path, section, key

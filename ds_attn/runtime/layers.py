@@ -1,0 +1,48 @@
+"""Hands the JSON section and the process groups to the layers that take them."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .groups import Groups
+from .parameters import is_sharded
+from .section import Section
+
+
+def configure_layers(model: nn.Module, section: Section, groups: Groups) -> None:
+    """Call `configure_ds_attn` on each submodule that has it, parents first."""
+    for module in list(model.modules()):
+        if hasattr(type(module), "configure_ds_attn"):
+            module.configure_ds_attn(section, groups)  # type: ignore[operator]
+
+
+def our_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The parameters of this package's layers, which are whole until they are configured."""
+    ours = (
+        module
+        for module in model.modules()
+        if type(module).__module__.startswith("ds_attn.") and not hasattr(module, "forward_funcs")
+    )
+    return list(dict.fromkeys(parameter for module in ours for parameter in module.parameters()))
+
+
+@torch.no_grad()
+def share_between_model_ranks(
+    parameters: Iterable[nn.Parameter], groups: Groups, device: torch.device
+) -> None:
+    """Give every model rank the first one's weights, however each was seeded, before they take their slices."""
+    if groups.tensor is None:
+        return
+    for parameter in parameters:
+        if getattr(parameter, "tensor_model_parallel", False):
+            continue
+        if is_sharded(parameter):
+            raise ValueError(
+                'a model built under deepspeed.zero.Init cannot be split by "ds_attn.tensor_parallel_size" '
+                "afterwards. Build it outside zero.Init: initialize shards it."
+            )
+        value = parameter.detach().to(device).contiguous()
+        dist.broadcast(value, group=groups.tensor, group_src=0)
+        parameter.copy_(value)

@@ -1,0 +1,72 @@
+"""A pipeline's weights in a DeepSpeed checkpoint: one file a layer, whole under every ZeRO stage."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+
+from ds_attn.pipeline.stage import StageModule
+
+_LAYOUT = "ds_attn_layout.json"
+
+
+def layout_of(engine: Any) -> dict[str, Any]:
+    """What the optimizer's files depend on."""
+    return {
+        "format": 1,
+        "stage boundaries": [int(part) for part in engine.module.parts],
+        "replicas": engine.dp_world_size,
+        "model ranks": engine.grid.get_slice_parallel_world_size(),
+        "ZeRO stage": int(engine.zero_optimization_stage()),
+    }
+
+
+def saved_layout(folder: Path) -> dict[str, Any] | None:
+    """None for a checkpoint of DeepSpeed's own engine."""
+    return json.loads((folder / _LAYOUT).read_text()) if (folder / _LAYOUT).is_file() else None
+
+
+def save_layers(engine: Any, folder: str, *, skip_frozen: bool) -> None:
+    stage: StageModule = engine.module
+    writers = engine.dp_world_size if stage.checkpoint_parallel_write_pipeline else 1
+    engine.checkpoint_engine.makedirs(folder, exist_ok=True)
+    if engine.global_rank == 0:
+        Path(folder, _LAYOUT).write_text(json.dumps(layout_of(engine)))
+    for index, layer in _layers(stage):
+        frozen = {name for name, parameter in layer.named_parameters() if not parameter.requires_grad}
+        with deepspeed.zero.GatheredParameters(list(layer.parameters())):
+            if engine.grid.get_data_parallel_rank() == index % writers:
+                # Copies: a parameter is a view of ZeRO's flat buffer, and torch would save all of that.
+                state = {
+                    name: value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+                    for name, value in layer.state_dict().items()
+                    if not (skip_frozen and name in frozen)
+                }
+                engine.checkpoint_engine.save(state, stage.ckpt_layer_path(folder, index))
+
+
+def load_layers(engine: Any, folder: str, *, strict: bool) -> None:
+    stage: StageModule = engine.module
+    model_ranks = engine.grid.get_slice_parallel_world_size()
+    for index, layer in _layers(stage):
+        files = stage.ckpt_layer_path_list(folder, index)
+        if not files and (layer is not stage.forward_funcs[index] or not strict):
+            continue  # DeepSpeed writes no file for a tied layer's `forward_fn`: its first use has the weights
+        if len(files) != model_ranks:
+            raise ValueError(
+                f"{folder} has {len(files)} files for layer {stage._local_start + index}, and this model has "
+                f"{model_ranks} model ranks. Load it with the layers and the model ranks that saved it."
+            )
+        state = engine.checkpoint_engine.load(
+            files[engine.grid.get_slice_parallel_rank()], map_location="cpu"
+        )
+        with deepspeed.zero.GatheredParameters(list(layer.parameters()), modifier_rank=0):
+            layer.load_state_dict(state, strict=strict)
+
+
+def _layers(stage: StageModule) -> list[tuple[int, nn.Module]]:
+    layers = ((index, stage.layer_module(index)) for index in range(len(stage.forward_funcs)))
+    return [(index, layer) for index, layer in layers if layer is not None]

@@ -1,0 +1,92 @@
+"""Fits a PipelineModule that is already built to the config that `initialize` was given."""
+
+import logging
+from typing import Any
+
+from deepspeed.runtime.pipe.topology import PipelineParallelGrid
+from torch import nn
+
+from ds_attn.pipeline.module import BuiltModule
+from ds_attn.pipeline.stage import StageModule
+from ds_attn.runtime.config import Config, precision_of, zero_stage_of
+from ds_attn.runtime.groups import Groups, make_groups, make_topology
+from ds_attn.runtime.layers import our_parameters
+from ds_attn.runtime.section import Section
+
+logger = logging.getLogger("ds_attn")
+
+# These reach across all ranks, or change gradients in ways that no single process would.
+_REFUSED_ZERO_KEYS = (
+    "zero_quantized_weights",
+    "zero_quantized_nontrainable_weights",
+    "zero_quantized_gradients",
+    "zenflow",
+    "reflow",
+)
+
+
+def lay_out(module: Any, config: Config, section: Section) -> tuple[Groups, list[nn.Parameter]]:
+    """The module's groups, and the parameters that must start out the same on all model ranks."""
+    _refuse_inexact(config)
+    stages = config.get("pipeline", {}).get("stages", "auto")
+    if stages not in ("auto", module.num_stages) and module.global_rank == 0:
+        logger.warning('"pipeline.stages" is %s, but the module was built with %s', stages, module.num_stages)
+    if isinstance(module, BuiltModule) and module.recipe.splits_weights:
+        _check_same_recipe(module.recipe, config, section)
+        return module.groups, []
+    StageModule.adopt(module)
+    whole = our_parameters(module)
+    if section.tensor_parallel_size not in (1, module.mpu().get_slice_parallel_world_size()):
+        _add_model_axis(module, section.tensor_parallel_size)
+        whole = list(module.parameters())
+    return make_groups(module.mpu(), section.sequence_parallel_size), whole
+
+
+def _refuse_inexact(config: Config) -> None:
+    zero = config.get("zero_optimization")
+    zero = zero if isinstance(zero, dict) else {}
+    refused = {f"zero_optimization.{key}": zero.get(key) not in (None, False) for key in _REFUSED_ZERO_KEYS}
+    refused["zero_optimization.zero_hpz_partition_size"] = zero.get("zero_hpz_partition_size", 1) > 1
+    refused["zero_optimization.offload_optimizer.super_offload"] = bool(
+        (zero.get("offload_optimizer") or {}).get("super_offload")
+    )
+    refused["compile.deepcompile"] = bool(config.get("compile", {}).get("deepcompile"))
+    for key, is_set in refused.items():
+        if is_set:
+            raise ValueError(f'"{key}" cannot be made exact for a PipelineModule. Remove it: the rest works.')
+    autocast = config.get("torch_autocast", {})
+    if autocast.get("enabled") and str(autocast.get("dtype")).removeprefix("torch.") != "bfloat16":
+        raise ValueError(
+            '"torch_autocast" in float16 cannot be made exact for a PipelineModule: each stage would keep its '
+            'own loss scale. Use "dtype": "bfloat16" there, or "fp16": {"enabled": true} in its place.'
+        )
+
+
+def _check_same_recipe(recipe: Any, config: Config, section: Section) -> None:
+    differences = {
+        '"ds_attn"': recipe.section != section,
+        '"zero_optimization.stage"': zero_stage_of(recipe.config) == 3 and zero_stage_of(config) != 3,
+        '"bf16" or "fp16"': precision_of(recipe.config) != precision_of(config),
+    }
+    for key, differs in differences.items():
+        if differs:
+            raise ValueError(
+                f"the model's weights were split for a config whose {key} differs from this one's. Give the "
+                "same config to the function that builds the model and to ds_attn.initialize."
+            )
+
+
+def _add_model_axis(module: Any, size: int) -> None:
+    """Turn some of the replicas of each stage into model ranks."""
+    old, new = module.topology(), make_topology(module.num_stages, size)
+    ranks = range(module.world_size)
+    if old.get_dim("model") > 1 or any(
+        old.get_coord(rank).pipe != new.get_coord(rank).pipe for rank in ranks
+    ):
+        raise ValueError(
+            f'"ds_attn.tensor_parallel_size" is {size}, which does not fit the module\'s topology of '
+            f"{dict(zip(old.axes, old.dims, strict=True))}. Remove the key, or build with num_stages alone."
+        )
+    module._topo = new
+    module._grid = PipelineParallelGrid(topology=new, process_group=module.world_group)
+    module.tied_comms = module._index_tied_modules()

@@ -1,0 +1,164 @@
+"""Builds a PipelineModule layer by layer, so that under ZeRO-3 no rank holds a whole stage."""
+
+import contextlib
+import copy
+import functools
+import io
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.pipe import LayerSpec, TiedLayerSpec
+from deepspeed.runtime.utils import partition_balanced
+from torch import nn
+
+from ds_attn.pipeline.stage import StageModule
+from ds_attn.runtime.auto_values import fill_auto
+from ds_attn.runtime.config import Config, ConfigSource, load_config, precision_of, zero_stage_of
+from ds_attn.runtime.distributed import init_distributed
+from ds_attn.runtime.groups import Groups, make_groups, make_topology
+from ds_attn.runtime.layers import configure_layers
+from ds_attn.runtime.section import Section, parse_section
+
+Prepare = Callable[[int, nn.Module], object]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Config
+    section: Section
+    costs: Sequence[float] | None
+    prepare: Prepare | None
+    seed: int
+
+    @property
+    def splits_weights(self) -> bool:
+        """If not, `initialize` is early enough to configure the layers, and may have another config."""
+        return zero_stage_of(self.config) == 3 or self.section.tensor_parallel_size > 1
+
+
+def build_pipeline(
+    specs: Iterable[Any],
+    *,
+    config: ConfigSource | None = None,
+    num_stages: int | None = None,
+    loss_fn: Callable[..., Any] | None = None,
+    costs: Sequence[float] | None = None,
+    prepare: Prepare | None = None,
+    seed: int | None = None,
+) -> "BuiltModule":
+    """A PipelineModule on the config's stages and model ranks, in its dtype, and sharded if it has ZeRO-3.
+
+    Stages are balanced by `costs`, or else by parameters. `prepare(index, layer)` gets each layer whole,
+    as soon as it is built. The weights depend on `seed` and on no topology; without a seed it is drawn
+    from rank 0's generator.
+    """
+    specs = list(specs)
+    settings = {} if config is None else load_config(config)
+    section = parse_section(settings.get("ds_attn", {}))
+    stages = _count_stages(settings, num_stages, len(specs))
+    if costs is not None and len(costs) != len(specs):
+        raise ValueError(f"costs has {len(costs)} entries for {len(specs)} layers")
+    init_distributed()
+    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
+    wants_fp16 = settings.get("fp16", {}).get("enabled") is True
+    fill_auto(settings, {"bf16.enabled": has_bf16 and not wants_fp16, "fp16.enabled": False})
+    seeds = [int(torch.randint(2**31, ())) if seed is None else seed]
+    dist.broadcast_object_list(seeds)
+    pipeline = settings.get("pipeline", {})
+    with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed prints its topology
+        return BuiltModule(
+            specs,
+            Recipe(settings, section, costs, prepare, seeds[0]),
+            topology=make_topology(stages, section.tensor_parallel_size),
+            loss_fn=loss_fn,
+            seed_layers=pipeline.get("seed_layers") is True,
+            partition_method=pipeline.get("partition", "best"),
+            dynamic_shape=True,
+        )
+
+
+def _count_stages(settings: Config, num_stages: int | None, layers: int) -> int:
+    written = settings.get("pipeline", {}).get("stages", "auto")
+    if num_stages is not None and written not in ("auto", num_stages):
+        raise ValueError(f'num_stages is {num_stages}, but the config\'s "pipeline.stages" is {written}')
+    stages = num_stages if num_stages is not None else 1 if written == "auto" else written
+    if not 1 <= stages <= layers:
+        raise ValueError(f"the number of stages must be from 1 to the {layers} layers, not {stages}")
+    return stages
+
+
+class BuiltModule(StageModule):
+    def __init__(self, specs: list[Any], recipe: Recipe, **options: Any) -> None:
+        vars(self)["recipe"] = recipe  # DeepSpeed's constructor calls the overrides below
+        super().__init__(specs, **options)
+
+    def _partition_layers(self, method: str = "best") -> None:
+        if method not in ("best", "auto", "parameters"):
+            super()._partition_layers(method)
+            return
+        costs = self.recipe.costs
+        if costs is None or method == "parameters":
+            costs = [_count_parameters(spec) for spec in self._layer_specs]
+        self.parts = [int(part) for part in partition_balanced(list(costs), self.num_stages)]
+        self._set_bounds(self.parts[self.stage_id], self.parts[self.stage_id + 1])
+
+    def _build(self) -> None:
+        self.groups: Groups = make_groups(self.mpu(), self.recipe.section.sequence_parallel_size)
+        specs = self._layer_specs
+        self._layer_specs = [copy.copy(spec) if isinstance(spec, LayerSpec) else spec for spec in specs]
+        first_uses: dict[Any, int] = {}
+        for index, (spec, stand_in) in enumerate(zip(specs, self._layer_specs, strict=True)):
+            if isinstance(spec, LayerSpec):
+                first = first_uses.setdefault(spec.key, index) if isinstance(spec, TiedLayerSpec) else index
+                stand_in.build = functools.partial(self._make_layer, index, spec.build, first)
+            elif isinstance(spec, nn.Module) and self._local_start <= index < self._local_stop:
+                self._make_layer(index, lambda layer=spec: layer, index)  # type: ignore[misc]
+        super()._build()
+        self._layer_specs = specs
+
+    def _make_layer(self, index: int, build: Callable[[], nn.Module], seed_offset: int) -> nn.Module:
+        recipe = self.recipe
+        device = torch.device(deepspeed.get_accelerator().current_device_name())
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            layer_seed = (recipe.seed * 1_000_003 + seed_offset) % 2**63
+            torch.default_generator.manual_seed(layer_seed)
+            if device.type == "cuda":
+                torch.cuda.manual_seed(layer_seed)
+            layer = build()
+            if recipe.prepare is not None:
+                recipe.prepare(index, layer)
+            if recipe.splits_weights:
+                configure_layers(layer, recipe.section, self.groups)
+        dtype = getattr(torch, precision_of(recipe.config))
+        for parameter in layer.parameters():  # buffers keep their dtype, as they do in DeepSpeed
+            if dtype != torch.float32 and parameter.is_floating_point():
+                parameter.data = parameter.data.to(dtype)
+        layer.to(device)
+        if zero_stage_of(recipe.config) == 3:
+            self._shard(layer, dtype)
+        return layer
+
+    def _shard(self, layer: nn.Module, dtype: torch.dtype) -> None:
+        config = {
+            key: self.recipe.config[key] for key in ("zero_optimization", "aio") if key in self.recipe.config
+        }
+        deepspeed.zero.Init(
+            module=layer,
+            data_parallel_group=self.mpu().get_data_parallel_group(),
+            config_dict_or_path={"train_micro_batch_size_per_gpu": 1, **config},
+            dtype=dtype,
+            mpu=self.mpu(),
+        )
+
+    def _synchronize_tied_weights(self) -> None:
+        """Nothing: the copies were built from one seed, and the engine makes them equal when it starts."""
+
+
+def _count_parameters(spec: Any) -> int:
+    with torch.device("meta"):
+        layer = spec.build() if isinstance(spec, LayerSpec) else spec
+    return sum(parameter.numel() for parameter in layer.parameters()) if isinstance(layer, nn.Module) else 0

@@ -1,0 +1,66 @@
+"""Parameters that several stages hold: each copy must take the sum of all their gradients."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from deepspeed.pipe import TiedLayerSpec
+from torch import nn
+
+from ds_attn.runtime.parameters import is_sharded, read_parameter, write_parameter
+
+
+class Tie(NamedTuple):
+    name: str
+    parameter: nn.Parameter
+    group: Any  # one rank of each stage that holds it
+
+
+def find_ties(module: Any) -> list[Tie]:
+    """This rank's tied parameters, in an order that all stages share. Collective.
+
+    On one stage, layers with one key are one module, so all of its parameters are tied, and not only
+    those in `tied_weight_attr`. So is a parameter that ready-made layers of different stages share.
+    """
+    holders: dict[Any, set[int]] = {}
+    for index, spec in enumerate(module._layer_specs):
+        shared = spec.parameters() if isinstance(spec, nn.Module) else ()
+        for key in [spec.key] if isinstance(spec, TiedLayerSpec) else shared:
+            holders.setdefault(key, set()).add(module.stage_owner(index))
+    pipelines = module.topology().get_axis_comm_lists("pipe")
+    groups = {
+        stages: dist.new_subgroups_by_enumeration(
+            [[ranks[stage] for stage in stages] for ranks in pipelines]
+        )[0]
+        for stages in sorted({tuple(sorted(stages)) for stages in holders.values() if len(stages) > 1})
+    }
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    ties = []
+    for key, stages in holders.items():
+        if len(stages) > 1 and module.stage_id in stages:
+            for parameter in (
+                [key] if isinstance(key, nn.Parameter) else module.tied_modules[key].parameters()
+            ):
+                parameter.ds_pipe_replicated = module.stage_id != min(stages)  # type: ignore[attr-defined]
+                ties.append(Tie(names[parameter], parameter, groups[tuple(sorted(stages))]))
+    return ties
+
+
+@torch.no_grad()
+def make_copies_equal(ties: list[Tie], device: torch.device) -> None:
+    """Give each copy the first stage's value, and check that all are trained or none."""
+    for name, parameter, group in ties:
+        trained = torch.tensor(int(parameter.requires_grad), device=device)
+        dist.all_reduce(trained, group=group)
+        if int(trained) not in (0, dist.get_world_size(group)):
+            raise ValueError(
+                f"the tied parameter {name} is frozen on some stages only: freeze it on all or none"
+            )
+        if is_sharded(parameter) and not hasattr(parameter, "_z3_optimizer"):
+            piece = parameter.ds_tensor.to(device)  # type: ignore[attr-defined]
+            dist.broadcast(piece, group=group, group_src=0)
+            parameter.ds_tensor.copy_(piece)  # type: ignore[attr-defined]
+        else:
+            value = read_parameter(parameter).to(device).contiguous()
+            dist.broadcast(value, group=group, group_src=0)
+            write_parameter(parameter, value)
