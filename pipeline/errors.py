@@ -1,7 +1,9 @@
 """Faults that the user can mend, which the commands print without a traceback."""
 
+import contextlib
 import importlib
 import importlib.util
+from collections.abc import Iterator
 from types import ModuleType
 
 _EXTRAS = {"matplotlib": "plot", "mpi4py": "mpi"}
@@ -9,6 +11,15 @@ _EXTRAS = {"matplotlib": "plot", "mpi4py": "mpi"}
 
 class UsageError(ValueError):
     """A flag, a file or a folder is not as it must be. The message names it and the cure."""
+
+
+@contextlib.contextmanager
+def as_usage_errors(prefix: str = "") -> Iterator[None]:
+    """For calls into the library, whose checks of its input raise Python's own errors."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise UsageError(f"{prefix}{error}") from error
 
 
 def require(module: str, purpose: str) -> ModuleType:

@@ -22,7 +22,7 @@ _BYTE_ORDER_MARKS = {
 # "surrogateescape" turns undecodable bytes into this range. NUL betrays UTF-16 or a binary file.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 # Files joined with `cat` keep a mark at the start of each part.
-_MARK_AT_LINE_START = re.compile("^\ufeff", re.MULTILINE)
+_MARK_AT_LINE_START = re.compile("^\ufeff+", re.MULTILINE)
 
 
 class TextFile:

@@ -1,0 +1,58 @@
+"""`ds-attn precompile`: compile the CUDA kernels that a training run will ask for. It needs no GPU."""
+
+import argparse
+from typing import Any
+
+from ds_attn.pipeline.errors import UsageError, as_usage_errors
+from ds_attn.pipeline.train import arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from ds_attn.backends import cuda
+
+    files = set()
+    with as_usage_errors():
+        for dtype, head_dim, options, alibi in kernel_variants(args):
+            files.update(cuda.precompile(dtype, head_dim, options, alibi=alibi))
+    print(f"{len(files)} kernels are ready in {cuda.cache_folder()}")
+    return 0
+
+
+def kernel_variants(args: argparse.Namespace) -> list[tuple[Any, ...]]:
+    """`(dtype, head_dim, options, alibi)` of each distinct call, in training and in evaluation."""
+    import torch
+
+    from ds_attn.ops.checks import checked_options
+    from ds_attn.pipeline.pretrained import attention_modules
+    from ds_attn.pipeline.train.config import read_config, settle_precision
+    from ds_attn.pipeline.train.inputs import describe_model
+    from ds_attn.runtime.config import precision_of
+    from ds_attn.runtime.section import parse_section
+
+    config = read_config(args)
+    settle_precision(config, has_gpu=True)
+    dtype = getattr(torch, precision_of(config))
+    if dtype == torch.float32:
+        raise UsageError(
+            'The CUDA kernels need half precision, and the config enables neither "bf16" nor "fp16"'
+        )
+    variants = []
+    section = parse_section(config.get("ds_attn"))
+    for layer in attention_modules(describe_model(args), section, args.ignore_fields or ()):
+        for training in (True, False):
+            call = layer.train(training).call_options()
+            layout, alibi = call["layout"], call.pop("alibi_slopes") is not None
+            del call["sinks"]
+            if call.pop("backend") in ("auto", "cuda"):
+                q = torch.empty(1, layer.num_heads, layer.head_dim, device="meta")
+                options = checked_options(q, **call)._replace(layout=layout and layout._blocks)
+                variants.append((dtype, layer.head_dim, options, alibi))
+    if not variants:
+        raise UsageError(
+            'The config\'s "ds_attn.backend" is not "cuda" or "auto", so there is nothing to compile'
+        )
+    return list(dict.fromkeys(variants))

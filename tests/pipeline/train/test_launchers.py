@@ -1,0 +1,189 @@
+"""Real launches."""
+
+import contextlib
+import ipaddress
+import os
+import resource
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.pipeline.train.runs import TINY, checkpoint_names, metric, write_config, write_model
+
+pytestmark = pytest.mark.distributed
+
+MODULE = "ds_attn.pipeline.train"
+ROOT = Path(__file__).parents[3]
+ON_CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+ENDLESS = [*TINY, "--steps", 10**6, "--held-out", 0]
+
+
+def launcher(name):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    python = [sys.executable, "-m"]
+    if name == "mpirun":
+        pytest.importorskip("mpi4py")
+        mpirun = shutil.which(name, path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+        return [mpirun or pytest.skip("needs mpirun"), "-n", 2, *python, MODULE]
+    return {
+        "deepspeed": [
+            *python,
+            "deepspeed.launcher.runner",
+            "--num_gpus",
+            2,
+            "--master_port",
+            port,
+            "--module",
+            MODULE,
+        ],
+        "torchrun": [
+            *python,
+            "torch.distributed.run",
+            "--nproc-per-node",
+            2,
+            "--master-port",
+            port,
+            "-m",
+            MODULE,
+        ],
+        "ds-attn": [*python, "ds_attn.cli", "train"],
+    }[name]
+
+
+class Launch:
+    """A job in the background. Leaving the block ends what is left of it."""
+
+    def __init__(self, name, out, *flags, environment=ON_CPU):
+        self.out, self._log = out, out.with_suffix(".log")
+        search_path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [str(word) for word in (*launcher(name), "--output", out, *flags)],
+                env=os.environ | environment | {"PYTHONPATH": search_path},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self.family = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        if self.process.poll() is None:
+            self.family += psutil.Process(self.process.pid).children(recursive=True)
+        for process in [*self.family, self.process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for_training(self):
+        """Returns the ranks' processes, in rank order."""
+        while not metric(self.out, "loss"):
+            assert self.process.poll() is None, self.log
+            time.sleep(0.2)
+        self.family = psutil.Process(self.process.pid).children(recursive=True)
+        ranks = {p.environ().get("RANK", p.environ().get("PMI_RANK")): p for p in self.family}
+        return ranks["0"], ranks["1"]
+
+    def status(self, seconds=400):
+        """The launcher's status, once it and every rank have ended."""
+        status = self.process.wait(seconds)
+        deadline = time.monotonic() + seconds
+        while any(map(is_running, self.family)):
+            assert time.monotonic() < deadline, self.log
+            time.sleep(0.2)
+        return status
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def assert_on_loopback(ranks):
+    connections = [connection for rank in ranks for connection in rank.net_connections() if connection.raddr]
+    addresses = {ipaddress.ip_address(c.raddr.ip.removeprefix("::ffff:")) for c in connections}
+    assert addresses and all(address.is_loopback for address in addresses)
+
+
+def test_one_deepspeed_command_fine_tunes_a_model(tmp_path, out, data):
+    config = write_config(tmp_path / "c.json", train_batch_size=4, train_micro_batch_size_per_gpu=2)
+    flags = ["--model", write_model(tmp_path / "model"), "--data", data, "--deepspeed_config", config]
+    with Launch("deepspeed", out, *flags, "--steps", 10, "--seq-len", 64) as job:
+        assert job.status() == 0, job.log
+    assert list(metric(out, "loss")) == list(range(1, 11))
+    prompt = AutoTokenizer.from_pretrained(out)("The", return_tensors="pt")
+    tokens = AutoModelForCausalLM.from_pretrained(out).generate(**prompt, min_new_tokens=4, max_new_tokens=4)
+    assert tokens.shape == (1, 7)
+
+
+@pytest.mark.parametrize("name", ["torchrun", "mpirun"])
+def test_other_launchers_train_on_loopback(name, out):
+    with Launch(name, out, *TINY, "--steps", 60, "--held-out", 0) as job:
+        assert_on_loopback(job.wait_for_training())
+        assert job.status() == 0, job.log
+    assert metric(out, "loss")[60] < metric(out, "loss")[1] - 1
+
+
+def test_sigterm_to_the_deepspeed_command_saves_and_ends_the_ranks(out):
+    with Launch("deepspeed", out, *ENDLESS) as job:
+        assert_on_loopback(job.wait_for_training())
+        job.process.terminate()
+        job.status(60)
+    assert checkpoint_names(out) == [f"step-{max(metric(out, 'loss')):06d}"]
+
+
+def test_a_killed_rank_ends_the_job(out):
+    with Launch("ds-attn", out, *ENDLESS) as job:
+        job.wait_for_training()[1].kill()
+        assert job.status(60) != 0
+
+
+def test_an_exception_on_one_rank_ends_an_mpi_job(out):
+    with Launch("mpirun", out, *ENDLESS) as job:
+        job.wait_for_training()[0].rlimit(resource.RLIMIT_FSIZE, (1, 1))  # its next metric cannot be written
+        assert job.status(60) != 0
+        assert "File too large" in job.log
+
+
+@pytest.mark.gpu
+def test_two_stages_on_the_cuda_kernels_track_the_reference_backend(tmp_path):
+    sections = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 1}}
+    flags = ["--steps", 200, "--seq-len", 512, "--micro-batch-size", 2, "--accumulation-steps", 2]
+    flags += ["--learning-rate", 1e-3, "--share-gpu"]
+    with contextlib.ExitStack() as stack:
+        jobs = {}
+        for backend in ("cuda", "reference"):
+            config = write_config(tmp_path / f"{backend}.json", **sections, ds_attn={"backend": backend})
+            job = Launch(
+                "deepspeed", tmp_path / backend, *flags, "--deepspeed_config", config, environment={}
+            )
+            jobs[backend] = stack.enter_context(job)
+        for backend, job in jobs.items():
+            assert job.status(150) == 0, job.log
+            assert f"backend {backend}" in job.log
+    print(jobs["cuda"].log[-3000:])
+
+    curves = {}
+    for backend, job in jobs.items():
+        losses = list(metric(job.out, "loss").values())
+        curves[backend] = [losses[0], *(sum(losses[start : start + 20]) / 20 for start in range(0, 200, 20))]
+        curves[backend].append(metric(job.out, "held_out_loss")[200])
+        print(f"{backend:>9} (first, means of 20, held out):", *(f"{loss:.3f}" for loss in curves[backend]))
+    assert curves["cuda"] == pytest.approx(curves["reference"], rel=0.02)
+    assert curves["cuda"][-1] < 0.5 * curves["cuda"][0]
