@@ -68,6 +68,7 @@ def _of(spans: Spans) -> Packing:
 
 
 def _build(kind: Kind, first: Source, second: Source | None, shared: bool = False) -> Packing:
+    second = None if second is first else second
     if torch.compiler.is_compiling():
         return Packing(_handle=traced.read_packing(kind, first, second, shared))
     if shared and isinstance(first, Tensor) and (second is None or isinstance(second, Tensor)):

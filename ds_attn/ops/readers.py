@@ -16,7 +16,7 @@ Source = Tensor | NDArray[Any] | Sequence[Any]
 def read(kind: str, first: Source, second: Source | None) -> Spans:
     """The spans that the arguments of `Packing.from_<kind>` describe."""
     reader, first_name, second_name = _READERS[kind]
-    if second is None or second is first:
+    if second is None:
         runs = reader(first_name, _on_host(first))
         return Spans(runs, runs)
     first_array, second_array = _both_on_host(first, second)

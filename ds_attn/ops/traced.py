@@ -17,6 +17,7 @@ from ds_attn.ops.readers import read
 # Plans are made on the host and differ between calls, so Inductor's CUDA graphs must leave these out.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? alibi_slopes, Tensor? bias, Tensor? seed"
+_RESULTS = "Tensor out, Tensor lse, Tensor dout, Tensor? dlse"
 _SETTINGS = (
     "Tensor? packing, Tensor? layout, float scale, SymInt? left, SymInt? right, float? softcap, "
     "float dropout_p, bool deterministic, str backend"
@@ -48,7 +49,7 @@ def _(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op(
     "ds_attn::attention_backward",
     mutates_args=(),
-    schema=f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool learns_bias, {_TENSORS}, {_SETTINGS}) -> Tensor[]",
+    schema=f"({_RESULTS}, bool learns_bias, {_TENSORS}, {_SETTINGS}) -> Tensor[]",
     tags=_TAGS,
 )
 def _backward(
