@@ -24,6 +24,13 @@ from pathlib import Path
 import torch
 
 LOG_TAIL = 6000
+# DeepSpeed imports the last two, and with them torch's compiler, only when it builds a ZeRO optimizer.
+SLOW_IMPORTS = (
+    "deepspeed",
+    "torch._dynamo",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
+)
 
 
 class RankFailure(AssertionError):
@@ -72,7 +79,7 @@ def _serve(connection, gpu):
     # Without NVML, asking whether there is a GPU starts CUDA, which does not survive a fork.
     os.environ.update(_environment(gpu), PYTORCH_NVML_BASED_CUDA_CHECK="1")
     torch.set_num_threads(1)
-    for module in ("deepspeed", "torch._dynamo", "torch.utils.checkpoint"):
+    for module in SLOW_IMPORTS:
         importlib.import_module(module)
     while True:
         try:
@@ -129,6 +136,8 @@ def _be_rank(job, rank, world_size, folder, timeout, environment):
         faulthandler.enable(log)
         faulthandler.dump_traceback_later(timeout, exit=True, file=log)
         os.environ.update(environment)
+        if environment["DS_ACCELERATOR"] == "cuda":
+            _start_cuda(job, rank, world_size, folder, timeout, environment)
         _join(rank, world_size, folder, timeout)
         (folder / f"result{rank}").write_bytes(pickle.dumps(job()))
         _wait_for_results(world_size, folder)
@@ -140,6 +149,20 @@ def _be_rank(job, rank, world_size, folder, timeout, environment):
             sys.stdout.flush()
             sys.stderr.flush()
         os._exit(status)
+
+
+def _start_cuda(*arguments):
+    """If an import has touched CUDA in the server, a fork cannot use it: start this rank afresh."""
+    try:
+        torch.cuda.init()
+    except RuntimeError:
+        if os.environ.get("RANK_IS_FRESH"):
+            raise
+        _, rank, _, folder, *_ = arguments
+        (folder / f"fresh{rank}").write_bytes(pickle.dumps(arguments))
+        fresh = {"RANK_IS_FRESH": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        command = [sys.executable, "-m", "tests.ranks", str(folder / f"fresh{rank}")]
+        os.execve(sys.executable, command, os.environ | fresh)
 
 
 def _join(rank, world_size, folder, timeout):
@@ -169,3 +192,7 @@ def _wait_for_results(world_size, folder):
     # A rank that leaves early would break the connections that the others still read from.
     while len(list(folder.glob("result*"))) < world_size:
         time.sleep(0.02)
+
+
+if __name__ == "__main__":
+    _be_rank(*pickle.loads(Path(sys.argv[1]).read_bytes()))

@@ -100,7 +100,7 @@ def _ask_mpi(port: int) -> None:
     try:
         from mpi4py import MPI
     except ImportError as error:
-        raise ImportError("a job started by mpirun needs mpi4py: pip install 'ds-attn[mpi]'") from error
+        raise ImportError("a job started by mpirun needs mpi4py: pip install mpi4py") from error
     world = MPI.COMM_WORLD
     rank = world.Get_rank()
     hosts = world.allgather(MPI.Get_processor_name())
