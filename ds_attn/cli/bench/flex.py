@@ -59,6 +59,7 @@ def block_mask(case: Case, device: torch.device) -> BlockMask:
     document = torch.from_numpy(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)).to(device)
 
     def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        # The lists hold the whole sparse pattern, which spares the compiled kernel from testing it.
         in_band = case.in_band(query, key)
         return in_band & (document[query] == document[key]) if case.packed else in_band
 
