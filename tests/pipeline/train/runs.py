@@ -6,8 +6,6 @@ import io
 import json
 from typing import NamedTuple
 
-import matplotlib.backends.backend_agg  # noqa: F401 (imported once, before the ranks fork)
-import matplotlib.figure  # noqa: F401
 import safetensors.torch
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast  # noqa: F401
@@ -21,6 +19,10 @@ from ds_attn.pipeline.train import arguments
 from ds_attn.pipeline.train.loop import train
 from ds_attn.pipeline.train.reporting import read_metrics
 from tests.ranks import run_ranks
+
+with contextlib.suppress(ImportError):  # slow imports are paid once, before the ranks fork
+    import matplotlib.backends.backend_agg
+    import matplotlib.figure  # noqa: F401
 
 SMALL_BATCH = ["--seq-len", 32, "--micro-batch-size", 2, "--accumulation-steps", 2]
 TINY = ["--hidden-size", 16, "--heads", 2, "--layers", 2, *SMALL_BATCH]

@@ -52,7 +52,8 @@ def test_a_new_decoder_learns_english_and_loads_in_transformers(tmp_path, out, h
     losses = metric(out, "held_out_loss")
     assert list(losses) == [0, 20, 30] and losses[30] < losses[0] - 1.5
     assert losses[30] == loss_of(out, held_out)
-    assert len((tmp_path / "monitor/loss.csv").read_text().splitlines()) == 1 + 30
+    (table,) = (path for path in tmp_path.glob("monitor/*") if path.stem in ("loss", "Train_loss"))
+    assert len(table.read_text().splitlines()) == 1 + 30
     assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert checkpoint_names(out) == ["step-000024", "step-000030"]
     assert not list(out.glob(".*"))
