@@ -153,12 +153,14 @@ class Attention(Shardable):
         sequence_ranks = size_of(self.sequence_group)
         count = self.num_heads // size_of(self.tensor_group) // sequence_ranks
         first = (rank_in(self.tensor_group) * sequence_ranks + rank_in(self.sequence_group)) * count
-        layout, sinks, settings = self._layout, self.sinks, self.settings
+        layout, settings = self._layout, self.settings
+        sinks: Tensor | None = self.sinks
         if layout is not None and count < self.num_heads:
             layout = layout.select_heads(first, first + count)
         if sinks is not None and sequence_ranks > 1:
             sinks = sinks.chunk(sequence_ranks)[rank_in(self.sequence_group)]
         slopes = self._slopes[first : first + count]
+        on_device = _on_device if torch.compiler.is_compiling() else _kept_on_device
         return {
             "causal": self.causal,
             "scale": self.scale,
@@ -166,7 +168,7 @@ class Attention(Shardable):
             "layout": layout,
             "softcap": settings.softcap,
             "sinks": sinks,
-            "alibi_slopes": _on_device(slopes, next(self.parameters()).device) if slopes else None,
+            "alibi_slopes": on_device(slopes, next(self.parameters()).device) if slopes else None,
             "dropout_p": settings.dropout if self.training else 0.0,
             "deterministic": settings.deterministic,
             "backend": settings.backend,
@@ -215,8 +217,9 @@ def _alibi_slopes(alibi: bool | tuple[float, ...], heads: int) -> tuple[float, .
     return alibi
 
 
-@functools.cache
 def _on_device(slopes: tuple[float, ...], device: torch.device) -> Tensor:
-    # Not a buffer, which DeepSpeed would round to half precision.
-    with torch.inference_mode(False):
-        return torch.tensor(slopes, dtype=torch.float32, device=device)
+    return torch.tensor(slopes, dtype=torch.float32, device=device)
+
+
+# Not a buffer, which casting the model would round to half precision.
+_kept_on_device = functools.cache(torch.inference_mode(False)(_on_device))

@@ -49,7 +49,8 @@ _METADATA = re.compile(
     r"_.*|.*_token_ids?|.*_version|unsloth.*|transformers\.js_config|model_type|architectures|auto_map|"
     r"(torch_)?dtype|use_cache|cache_implementation|pretraining_tp|is_llama_config|is_causal|is_decoder|"
     r"return_dict|output_(attentions|hidden_states)|gradient_checkpointing|id2label|label2id|tokenizer_class|"
-    r"do_sample|temperature|top_[kp]|max_(sequence_)?length|repetition_penalty|num_beams"
+    r"do_sample|temperature|top_[kp]|max_(sequence_)?length|repetition_penalty|num_beams|"
+    r"name_or_path|attn_implementation|use_flash_att.*|task_specific_params|finetuning_task|problem_type"
 )
 
 

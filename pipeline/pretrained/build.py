@@ -13,7 +13,7 @@ from torch import nn
 
 from ds_attn.nn.attention import Attention, check_sizes
 from ds_attn.nn.norm import RmsNorm
-from ds_attn.pipeline.layers import AttentionLayer, MlpLayer, VocabularyLayer
+from ds_attn.pipeline.layers import AttentionLayer, EmbeddingLayer, MlpLayer
 from ds_attn.pipeline.loss import causal_lm_loss
 from ds_attn.pipeline.module import build_pipeline
 from ds_attn.pipeline.pretrained import files
@@ -35,6 +35,7 @@ def from_pretrained(
     num_stages: int | None = None,
     config: Config = None,
     *,
+    loss_fn: Callable[..., Any] | None = causal_lm_loss,
     lora: Lora | None = None,
     vocab_size: int | None = None,
     frozen_tokens: int | None = None,
@@ -42,12 +43,13 @@ def from_pretrained(
     ignore_fields: Collection[str] = (),
     allow_pickle: bool = False,
 ) -> PipelineModule:
-    """A Transformers decoder as a PipelineModule with `causal_lm_loss`. Every rank calls it.
+    """A Transformers decoder as a PipelineModule. Every rank calls it.
 
     Args:
         name_or_folder: A folder, or a model's name on the Hugging Face Hub.
         num_stages: By default the config's `pipeline.stages`.
         config: The DeepSpeed config, or its path. It sets the dtype, the parallelism and ZeRO-3's sharding.
+        loss_fn: Gets the logits and the labels. The default takes labels that are already shifted.
         lora: Freeze the model and train adapters.
         vocab_size: Grow the vocabulary to this size. New rows start as the mean of the old.
         frozen_tokens: The embedding's and head's rows below this number never move, and the others train.
@@ -62,7 +64,8 @@ def from_pretrained(
     old_size = architecture.options["vocab_size"]
     if lora is not None and frozen_tokens is None and vocab_size not in (None, old_size):
         frozen_tokens = old_size
-    decoder = Decoder(_with_stored_sinks(_grown(architecture, vocab_size), stored), lora, frozen_tokens)
+    architecture = _with_sinks(architecture, lambda block: f"model.layers.{block}.self_attn.sinks" in stored)
+    decoder = Decoder(_grown(architecture, vocab_size), lora, frozen_tokens)
     names = match_names(
         stored, {name for slot in decoder.all_slots() if not slot.is_adapter for name in slot.names}
     )
@@ -71,12 +74,12 @@ def from_pretrained(
     decoder.generation_config = files.read_generation_config(folder)
 
     def fill(slot: Slot) -> None:
-        if slot.is_adapter:
-            _fill_at_random(slot, architecture.initial_std, seed)
-        else:
+        if slot.names[0] in names:
             read_into(slot.parameter, slot, stored, names, old_size)
+        else:  # adapters, and sinks that the section adds
+            _fill_at_random(slot, architecture.initial_std, seed)
 
-    return _build(decoder, num_stages, config, fill)
+    return _build(decoder, num_stages, config, loss_fn, fill)
 
 
 def from_config(
@@ -84,6 +87,7 @@ def from_config(
     num_stages: int | None = None,
     config: Config = None,
     *,
+    loss_fn: Callable[..., Any] | None = causal_lm_loss,
     lora: Lora | None = None,
     seed: int = 0,
     ignore_fields: Collection[str] = (),
@@ -99,7 +103,11 @@ def from_config(
     architecture = read_architecture(model_config, ignore_fields)
     decoder = Decoder(architecture, lora)
     return _build(
-        decoder, num_stages, config, lambda slot: _fill_at_random(slot, architecture.initial_std, seed)
+        decoder,
+        num_stages,
+        config,
+        loss_fn,
+        lambda slot: _fill_at_random(slot, architecture.initial_std, seed),
     )
 
 
@@ -126,17 +134,22 @@ def _grown(architecture: Architecture, vocab_size: int | None) -> Architecture:
     return replace(architecture, config=architecture.config | size, options=architecture.options | size)
 
 
-def _with_stored_sinks(architecture: Architecture, stored: files.StoredTensors) -> Architecture:
+def _with_sinks(architecture: Architecture, in_block: Callable[[int], bool]) -> Architecture:
     layers = [
-        options | {"sinks": True} if f"model.layers.{block}.self_attn.sinks" in stored else options
+        options | {"sinks": True} if in_block(block) else options
         for block, options in enumerate(architecture.options["layers"])
     ]
     return replace(architecture, options=architecture.options | {"layers": layers})
 
 
 def _build(
-    decoder: Decoder, num_stages: int | None, config: Config, fill: Callable[[Slot], None]
+    decoder: Decoder, num_stages: int | None, config: Config, loss_fn: Any, fill: Callable[[Slot], None]
 ) -> PipelineModule:
+    section = parse_section(load_config(config or {}).get("ds_attn"))
+    # `initialize` would add the sinks too late for a `load_weights` before it.
+    decoder.architecture = _with_sinks(
+        decoder.architecture, lambda block: section.settings_of_layer(block).sinks
+    )
     architecture, frozen_tokens = decoder.architecture, decoder.frozen_tokens
     if decoder.lora is not None:
         targets_in(decoder.lora, architecture.family)
@@ -152,11 +165,10 @@ def _build(
         decoder.layers[index] = layer
 
     specs = empty_specs(architecture)
-    tensor_ranks = parse_section(load_config(config or {}).get("ds_attn")).tensor_parallel_size
-    costs = [_cost(spec.build(), architecture, tensor_ranks) for spec in specs]
+    costs = [_cost(spec.build(), architecture, section.tensor_parallel_size) for spec in specs]
     costs[0] = 0  # the embedding only looks rows up
     module = build_pipeline(
-        specs, config=config, num_stages=num_stages, loss_fn=causal_lm_loss, costs=costs, prepare=prepare
+        specs, config=config, num_stages=num_stages, loss_fn=loss_fn, costs=costs, prepare=prepare
     )
     module.ds_attn_decoder = decoder
     for slot in decoder.slots():
@@ -186,7 +198,7 @@ def _fill_at_random(slot: Slot, std: float, seed: int) -> None:
         parameter.fill_(0 if module.zero_centered else 1)
     elif slot.attribute == "weight":
         parameter.normal_(std=std, generator=generator)
-        if isinstance(module, VocabularyLayer) and getattr(module, "padding_idx", None) is not None:
+        if isinstance(module, EmbeddingLayer) and module.padding_idx is not None:
             parameter[module.padding_idx] = 0
     elif slot.attribute.startswith("lora_A"):
         bound = parameter.shape[1] ** -0.5

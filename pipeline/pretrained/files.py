@@ -159,10 +159,15 @@ def write_tensors(folder: Path, weights: str, tensors: Iterable[tuple[str, Tenso
     def flush() -> None:
         path = folder / f".{weights}.{len(shards)}.partial"
         shards[path] = list(waiting)
+        path.touch()
+        mode = (
+            path.stat().st_mode
+        )  # the umask's: safetensors would leave the file readable by its owner alone
         try:
             save_file(waiting, path, metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"Could not write {folder / weights}: {error}") from error
+        path.chmod(mode)
         waiting.clear()
 
     try:

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -90,6 +91,16 @@ def test_training_can_follow_inference_mode(positions):
         want = module(hidden_states(), positions)
     got, *_ = with_gradients(lambda hidden: module(hidden, positions), module)
     assert torch.equal(got, want)
+
+
+def test_it_compiles_as_one_graph_for_every_packing():
+    module, graphs = seed_weights(Attention(48, 6, 2, window=9, sinks=True, alibi=True)), []
+    compiled = torch.compile(module, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for positions in POSITIONS, POSITIONS.flip(0), packed_positions([48], [2, 2, 2], length=48):
+        got = with_gradients(functools.partial(compiled, position_ids=positions), module)
+        want = with_gradients(functools.partial(module, position_ids=positions), module)
+        torch.testing.assert_close(got, want)
+    assert len(graphs) == 1
 
 
 def test_a_copy_and_autocast_give_the_same_result():

@@ -52,6 +52,13 @@ def test_a_float_mask_crosses_the_stages(stages, tied, stock):
     assert update_error(got, want) <= 1e-5
 
 
+@pytest.mark.distributed
+def test_positions_alone_cross_three_stages_of_the_stock_engine():
+    specs, batches = decoder_specs(VOCAB, 16, 2, 4, 2), micro_batches(3)
+    got = run_ranks(3, pipeline_update, specs, 3, config_for(3), batches, stock=True)
+    assert update_error(got, expected_update(specs, batches, weigh=None)) <= 1e-5
+
+
 STRIDED = {"block": 16, "local_blocks": 1, "vertical_stride": 2}
 DROPOUT_SEED = 1234567
 # A section, and the oracle's options for the attention layers in turn.

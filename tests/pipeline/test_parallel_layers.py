@@ -54,6 +54,14 @@ def test_split_layers_give_one_process_s_clipped_update(stages, replicas, tensor
     assert update_error(got, expected_update(specs, batches, clip=0.25)) <= 1e-5
 
 
+@pytest.mark.gpu
+def test_sequence_parallelism_over_nccl():
+    specs, batches = decoder_specs(VOCAB, 32, 1, 4, 2), micro_batches(2)
+    config = config_for(2, 1, sequence_parallel_size=2, backend="reference")
+    got = run_ranks(2, pipeline_update, specs, 1, config, batches, gpu=True)
+    assert update_error(got, expected_update(specs, batches)) <= 1e-5
+
+
 def attention_problem(packed):
     hidden, target = torch.randn(2, 2, 33, 48, generator=torch.Generator().manual_seed(0))
     positions = packed_positions([20, 13], [3, 27], length=33) if packed else None

@@ -25,6 +25,8 @@ def train_two_steps(source, output, stages, config, lora, vocab_size=None):
     model = from_pretrained(source, stages, config, lora=lora, vocab_size=vocab_size)
     engine, *_ = ds_attn.initialize(model=model, config=config)
     batches = micro_batches(2, vocab_size=vocab_size or VOCAB)
+    for (ids, _), _ in batches if vocab_size else ():
+        ids[:, : vocab_size - VOCAB] = torch.arange(VOCAB, vocab_size)  # every new token occurs
     for name in "first", "second":
         train_step(engine, batches)
         save_pretrained(engine, output / name)

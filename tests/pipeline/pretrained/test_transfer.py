@@ -65,10 +65,13 @@ def train_and_save(folder, stages, config):
     return [train_step(engine, micro_batches(2)) for _ in range(2)]
 
 
-def load_and_train(folder, stages, config):
+def load_and_train(folder, stages, config, early):
     model = from_config(PLAIN | {"num_hidden_layers": 7}, stages, config, seed=1)
+    if early:
+        load_weights(model, folder)
     engine, *_ = ds_attn.initialize(model=model, config=config)
-    load_weights(engine, folder)
+    if not early:
+        load_weights(engine, folder)
     return [train_step(engine, micro_batches(2)) for _ in range(2)]
 
 
@@ -77,8 +80,11 @@ def test_weights_saved_on_three_stages_give_the_same_losses_on_other_topologies(
     for ranks, stages, config in [
         (4, 2, config_for(2, 1, sinks=True, tensor_parallel_size=2)),
         (2, 1, config_for(1, 3, sinks=True)),
+        (1, 1, config_for(sinks=True)),
     ]:
-        assert run_ranks(ranks, load_and_train, tmp_path, stages, config)[0] == pytest.approx(want, rel=1e-5)
+        assert run_ranks(ranks, load_and_train, tmp_path, stages, config, early=ranks == 1)[
+            0
+        ] == pytest.approx(want, rel=1e-5)
 
 
 def save_random(folder, model_config, stages, config):
@@ -145,6 +151,7 @@ def save_onto_a_full_disk(folder):
     resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
     save_pretrained(model, folder)
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
     assert not (folder / "model.safetensors").exists()  # it would hide the new shards
 
 
