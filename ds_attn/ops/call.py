@@ -15,32 +15,36 @@ _captured: set[Documents] = set()
 
 
 class Call(NamedTuple):
-    """Everything about a call but its tensors, which are given with a batch axis."""
+    """Everything about a call but its tensors. `inputs` always has a batch axis; packed results have none."""
 
     backend: Backend
     documents: Documents
     options: Options
 
     def forward(self, inputs: Inputs, packed: bool) -> tuple[Tensor, Tensor]:
-        """The output, without its batch axis if `packed`, and the `[batch, heads, q]` log-sum-exp."""
+        """The output, and the log-sum-exp as `[batch, heads, q]`."""
         out, lse = self.backend.forward(inputs, self.documents, self.options)
-        return out.squeeze(0) if packed else out, lse
+        return out.squeeze_(0) if packed else out, lse
 
     def backward(
         self, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
     ) -> Gradients:
-        if out.ndim == 4:
-            return self.backend.backward(inputs, self.documents, self.options, out, lse, dout, dlse)
-        out, dout = out.unsqueeze(0), dout.unsqueeze(0)
-        dq, dk, dv, *rest = self.backend.backward(inputs, self.documents, self.options, out, lse, dout, dlse)
-        return Gradients(dq.squeeze(0), dk.squeeze(0), dv.squeeze(0), *rest)
+        packed = out.ndim == 3
+        if packed:
+            out, dout = out.unsqueeze(0), dout.unsqueeze(0)
+        gradients = self.backend.backward(inputs, self.documents, self.options, out, lse, dout, dlse)
+        if packed:
+            for gradient in (gradients.q, gradients.k, gradients.v):
+                gradient.squeeze_(0)
+        return gradients
 
 
 def batched(inputs: Inputs) -> Inputs:
     """With a batch axis on packed `q`, `k` and `v`."""
-    q, k, v, *rest = inputs
-    assert q is not None and k is not None and v is not None
-    return inputs if q.ndim == 4 else Inputs(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), *rest)
+    q, k, v, sinks, alibi_slopes, bias, seed = inputs
+    if q.ndim == 4:
+        return inputs
+    return Inputs(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), sinks, alibi_slopes, bias, seed)
 
 
 def place(inputs: Inputs, spans: Spans | None) -> Placement:

@@ -1,17 +1,19 @@
 """`attention`, `explain` and the autograd wrapper."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ds_attn import backends
-from ds_attn.backends.interface import Inputs
+from ds_attn.backends.interface import Inputs, Options
 from ds_attn.ops import replay, traced
 from ds_attn.ops.call import batched, place, prepare
 from ds_attn.ops.checks import Window, check_backend_name, checked_inputs, checked_options
 from ds_attn.ops.layout import BlockLayout
 from ds_attn.ops.packing import Packing
+from ds_attn.ops.spans import Spans
 
 
 def attention(
@@ -68,7 +70,8 @@ def attention(
     else:
         if layout is not None:
             options = options._replace(layout=layout._blocks)
-        out, lse = _Attention.apply(*inputs, (None if packing is None else packing._spans, options, backend))
+        spans = None if packing is None else packing._spans
+        out, lse = _apply((inputs, spans, options, backend), *inputs)
     if not return_lse:
         return out
     return out, (lse if q.ndim == 4 else lse[0]).mT.contiguous()
@@ -85,15 +88,20 @@ class _Attention(torch.autograd.Function):
     """Saves only inputs and outputs and reads them once, as checkpointing, FSDP and ZeRO-3 need."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        *tensors, settings = arguments
-        inputs = batched(Inputs(*tensors))
-        ctx.call = call = prepare(inputs, *settings)
-        packed, handler = tensors[0].ndim == 3, replay.current.handler
+    def forward(
+        ctx: Any, arguments: tuple[Inputs, Spans | None, Options, str], *tensors: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """`tensors` are the inputs once more, where autograd can see them."""
+        inputs, spans, options, backend = arguments
+        packed, handler = inputs.q.ndim == 3, replay.current.handler
+        inputs = batched(inputs)
+        ctx.call = call = prepare(inputs, spans, options, backend)
         out, lse = (
-            call.forward(inputs, packed) if handler is None else handler(lambda: call.forward(inputs, packed))
+            call.forward(inputs, packed)
+            if handler is None
+            else handler(partial(call.forward, inputs, packed))
         )
-        ctx.save_for_backward(*tensors, out, lse)
+        ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)
         return out, lse
 
@@ -101,10 +109,17 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("ds_attn.attention has no second derivative, so create_graph must be False")
-        *tensors, out, lse = ctx.saved_tensors
+        out, lse, *tensors = ctx.saved_tensors
         dout = torch.zeros_like(out) if dout is None else dout
-        dq, dk, dv, dsinks, dbias = ctx.call.backward(batched(Inputs(*tensors)), out, lse, dout, dlse)
-        return dq, dk, dv, dsinks, None, dbias, None, None
+        dq, dk, dv, dsinks, dbias = ctx.call.backward(batched(Inputs._make(tensors)), out, lse, dout, dlse)
+        return None, dq, dk, dv, dsinks, None, dbias, None
+
+
+def _apply(*arguments: Any) -> tuple[Tensor, Tensor]:
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError("ds_attn.attention does not run under torch.func transforms: use torch.autograd")
+    # Function.apply adds only work for those transforms, which takes a fifth of the call.
+    return super(torch.autograd.Function, _Attention).apply(*arguments)  # type: ignore[misc]
 
 
 class Explanation(str):
