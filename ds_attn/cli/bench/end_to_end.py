@@ -37,7 +37,7 @@ def measure(backends: Sequence[str], peers: Sequence[str], settings: dict[str, A
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ds-attn-bench-")))
-        # All do their imports at once, and touch the card only when they are sent their job.
+        # All start up at once, but each trains only when it is sent its job.
         workers = {
             index: _start(folder / str(index), jobs[index], stack)
             for index, row in enumerate(rows)
@@ -73,15 +73,11 @@ def _obstacle(job: dict[str, Any]) -> Row:
 
 def _start(stem: Path, job: dict[str, Any], stack: ExitStack) -> "subprocess.Popen[str]":
     log = stack.enter_context(stem.with_suffix(".log").open("w"))
-    side = "ours" if job["ours"] else "transformers"
-    command = [
-        sys.executable,
-        "-m",
-        f"{__package__}.training",
-        side,
-        job["device"],
-        str(stem.with_suffix(".json")),
-    ]
+    imports = ["ds_attn.pipeline.pretrained" if job["ours"] else "transformers.models.llama.modeling_llama"]
+    if job["liger"] and not job["ours"]:
+        imports.append("liger_kernel.transformers.monkey_patch")
+    result_file = str(stem.with_suffix(".json"))
+    command = [sys.executable, "-m", f"{__package__}.training", job["device"], result_file, *imports]
     worker = stack.enter_context(
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, text=True)
     )

@@ -144,9 +144,6 @@ def _transformers_step(job: Job) -> Step:
 
 
 def train(job: Job) -> dict[str, Any]:
-    from ds_attn.runtime.distributed import init_distributed
-
-    init_distributed()
     torch.manual_seed(0)
     step = (_our_step if job.ours else _transformers_step)(job)
     generator = np.random.default_rng(0)
@@ -188,14 +185,18 @@ def _profile(step: Step, rows: list[PackedRow], on_gpu: bool) -> str:
     return "\n".join([f"{'ms':>9} {'calls':>6}  in one step, busy for {busy:.1f} ms", *lines])
 
 
-def main(side: str, device: str, result_file: str) -> None:
+def main(device: str, result_file: str, *slow_imports: str) -> None:
+    """Gets ready while the other contenders do, and starts when its job arrives on standard input."""
     os.environ["DS_ACCELERATOR"] = device
-    import_module("deepspeed")
-    if side == "transformers":
-        import_module("transformers.models.llama.modeling_llama")
+    from ds_attn.runtime.distributed import init_distributed
+
+    for name in slow_imports:
+        import_module(name)
+    init_distributed()
+    torch.distributed.all_reduce(torch.zeros(1, device=device))  # Starts CUDA and NCCL.
     result = train(Job(**json.load(sys.stdin)))
     Path(result_file).write_text(json.dumps(result))
-    torch.distributed.destroy_process_group()
+    os._exit(0)  # The next contender waits for this one's memory, and a tidy exit takes seconds.
 
 
 if __name__ == "__main__":
