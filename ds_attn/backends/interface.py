@@ -76,6 +76,8 @@ class Layout(Protocol):
     def blocks(self, q_blocks: int, k_blocks: int) -> NDArray[np.bool_]:
         """Visible blocks, `[heads or 1, q_blocks, k_blocks]`. A shorter document uses the top left corner."""
 
+    def __hash__(self) -> int: ...
+
 
 class Options(NamedTuple):
     """The settings of a call that are not tensors. `causal` arrives as `right=0`."""

@@ -1,7 +1,89 @@
 """The Hopper backend: plans the work, compiles the kernels in csrc/ and launches them."""
 
-from ds_attn.backends.interface import Inputs, Options
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ds_attn.backends.cuda import compiler, variants
+from ds_attn.backends.cuda.compiler import cache_folder
+from ds_attn.backends.interface import Documents, Gradients, Inputs, Options
+
+__all__ = ["backward", "cache_folder", "forward", "precompile", "refusal"]
+
+# Positions, and the sums of a few of them, must fit in 32 bits.
+_MAX_TOKENS = 2**28
 
 
 def refusal(inputs: Inputs, options: Options) -> str | None:
-    return "the CUDA kernels are not built yet"
+    q = inputs.q
+    if not q.is_cuda:
+        return f"q is on {q.device}, and the CUDA kernels need a Hopper GPU; backend='reference' runs anywhere"
+    if inputs.bias is not None:
+        return "the CUDA kernels take no bias; backend='triton' does"
+    if max(q.shape[1], inputs.k.shape[1]) > _MAX_TOKENS:
+        return f"a row of q or k has more than {_MAX_TOKENS} tokens; use more rows"
+    return _card_refusal(q.get_device()) or _format_refusal(q.dtype, q.shape[3])
+
+
+def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Tensor, Tensor]:
+    return _passes().forward(inputs, documents, options)
+
+
+def backward(
+    inputs: Inputs,
+    documents: Documents,
+    options: Options,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+) -> Gradients:
+    return _passes().backward(inputs, documents, options, out, lse, dout, dlse)
+
+
+def precompile(dtype: torch.dtype, head_dim: int, options: Options, *, alibi: bool = False) -> list[Path]:
+    """Fills the cache with every kernel that such calls can use, and returns the files. It needs no GPU."""
+    if reason := _format_refusal(dtype, head_dim):
+        raise ValueError(reason)
+    features = variants.Features.of(dtype, head_dim, options, alibi)
+    wanted = [variants.forward_variant(features), *variants.backward_variants(features)]
+    compiler.cubins(wanted)
+    files = [compiler.cache_file(variant) for variant in wanted]
+    if not all(file.exists() for file in files):
+        raise OSError(f"cannot write to {cache_folder()}; set DS_ATTN_CACHE to a writable folder")
+    return files
+
+
+def _format_refusal(dtype: torch.dtype, head_dim: int) -> str | None:
+    if dtype not in (torch.bfloat16, torch.float16):
+        other = "reference" if dtype == torch.float64 else "triton"
+        return f"the dtype is {dtype}, and the CUDA kernels take bfloat16 or float16; backend='{other}' takes it"
+    if head_dim > variants.MAX_HEAD_DIM:
+        return (
+            f"the head size is {head_dim}, and the CUDA kernels take up to {variants.MAX_HEAD_DIM}; "
+            "backend='reference' takes any"
+        )
+    return None
+
+
+@cache
+def _card_refusal(index: int) -> str | None:
+    if torch.version.hip or torch.cuda.get_device_capability(index) != (9, 0):
+        name = torch.cuda.get_device_name(index)
+        return f"the CUDA kernels need a Hopper GPU, not {name}; backend='triton' runs on it"
+    try:
+        compiler.nvrtc_version()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+@cache
+def _passes() -> ModuleType:
+    """Imported on first use: machines without a GPU need not have the driver's bindings."""
+    from ds_attn.backends.cuda import passes
+
+    return passes

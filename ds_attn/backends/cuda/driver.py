@@ -1,0 +1,78 @@
+"""Loads and launches kernels through the CUDA driver, on torch's current stream."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from ds_attn.backends.cuda import compiler
+from ds_attn.backends.cuda.variants import SHARED_BYTES, Variant
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call that succeeded."""
+    if result[0]:
+        raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
+    return result[-1]
+
+
+class Gpu:
+    """One card. Its driver calls go inside `with gpu:`, since autograd's threads have no context."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.device = torch.device("cuda", index)
+        self.multiprocessors = torch.cuda.get_device_properties(index).multi_processor_count
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+        self._functions: dict[Variant, Any] = {}
+        self._counters: dict[int, torch.Tensor] = {}
+
+    def __enter__(self) -> "Gpu":
+        checked(driver.cuCtxPushCurrent(self._context))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+    def stream(self) -> int:
+        # torch.cuda.current_stream builds an object, which costs several microseconds.
+        return torch._C._cuda_getCurrentRawStream(self.index)
+
+    def work_counter(self, stream: int, capturing: bool) -> torch.Tensor:
+        """A zero that a kernel may count its work items in. Kernels that can overlap must not share one."""
+        if capturing:
+            return torch.zeros(1, dtype=torch.int32, device=self.device)
+        if stream not in self._counters:
+            self._counters[stream] = torch.zeros(1, dtype=torch.int32, device=self.device)
+        return self._counters[stream]
+
+    def load(self, variants: Sequence[Variant]) -> None:
+        if missing := [variant for variant in variants if variant not in self._functions]:
+            for variant, cubin in zip(missing, compiler.cubins(missing), strict=True):
+                self._functions[variant] = load_function(cubin, f"ds_attn_{variant.kernel}")
+
+    def function(self, variant: Variant) -> Any:
+        return self._functions[variant]
+
+
+gpu_at = cache(Gpu)
+
+
+def load_function(cubin: bytes, name: str) -> Any:
+    module = checked(driver.cuModuleLoadData(cubin))
+    function = checked(driver.cuModuleGetFunction(module, name.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(driver.cuFuncSetAttribute(function, limit, SHARED_BYTES))
+    return function
+
+
+def launch(function: Any, blocks: int, threads: int, shared_bytes: int, stream: int, *arguments: bytes) -> None:
+    pointers = (ctypes.c_char_p * len(arguments))(*arguments)
+    checked(
+        driver.cuLaunchKernel(
+            function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(pointers), 0
+        )
+    )
