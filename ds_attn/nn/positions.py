@@ -16,6 +16,8 @@ from ds_attn.nn.rotary import Rotary
 from ds_attn.ops import Packing, shared_packing
 from ds_attn.ops.memo import remembered
 
+_HOST_COPY = "host copy"
+
 
 @dataclass(frozen=True, eq=False)
 class Positions:
@@ -26,8 +28,15 @@ class Positions:
 
     def rotary_tables(self, rotary: Rotary, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Cosines and sines, `[batch or 1, seq, pairs]`."""
-        build = _tables if torch.compiler.is_compiling() else _recent_tables
+        build = _recent_tables if _may_cache(self.own) else _tables
         return build(self, rotary, head_dim, dtype)
+
+
+def _may_cache(tensor: Tensor) -> bool:
+    """A graph must make its own tensors: it would go on reading a cached one after that was dropped."""
+    return not (
+        torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
 
 
 def _tables(positions: Positions, rotary: Rotary, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -46,9 +55,8 @@ def positions_of(position_ids: Tensor | None, hidden: Tensor, group: ProcessGrou
     (batch, length), device = hidden.shape[:2], hidden.device
     if position_ids is None:
         lengths, rank = ([length], 0) if group is None else (_gather(length, group), group.rank())
-        return (_counted if torch.compiler.is_compiling() else _recently_counted)(
-            tuple(lengths), rank, device
-        )
+        build = _recently_counted if _may_cache(hidden) else _counted
+        return build(tuple(lengths), rank, device)
     _check(position_ids, batch, length)
     if torch.compiler.is_compiling():
         return _read(position_ids, device, group)
@@ -69,13 +77,19 @@ def _check(position_ids: Tensor, batch: int, length: int) -> None:
         )
 
 
+def keep_host_copy(on_device: Tensor, on_host: Tensor) -> None:
+    """Spare the layers their wait for the device, should this tensor be the positions."""
+    remembered(_HOST_COPY, (on_device,), lambda: on_host)
+
+
 def _read(position_ids: Tensor, device: torch.device, group: ProcessGroup | None) -> Positions:
     own = torch.atleast_2d(position_ids).to(device, copy=True)  # a view would keep its own entry alive
-    if group is None:
+    if group is None and torch.compiler.is_compiling():
         return Positions(own, own, [own.shape[1]], shared_packing("position_ids", position_ids))
-    slices = _gather(own.cpu(), group)
-    whole = torch.cat(slices, dim=1)
-    return Positions(own, whole, [part.shape[1] for part in slices], Packing.from_position_ids(whole))
+    on_host = remembered(_HOST_COPY, (position_ids,), lambda: position_ids.to("cpu", copy=True))
+    slices = [on_host] if group is None else _gather(on_host, group)
+    whole = torch.cat(slices, dim=-1)
+    return Positions(own, whole, [part.shape[-1] for part in slices], Packing.from_position_ids(whole))
 
 
 def _counted(lengths: tuple[int, ...], rank: int, device: torch.device) -> Positions:

@@ -130,7 +130,7 @@ def _with_defaults(config: dict[str, Any]) -> Any:
     try:
         from transformers import CONFIG_MAPPING
     except ImportError as error:
-        raise ImportError("This model needs Transformers: pip install 'ds-attn[finetune]'") from error
+        raise ImportError("This model needs Transformers: pip install transformers") from error
     return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
 
 

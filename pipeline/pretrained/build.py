@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Collection, Mapping
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,8 @@ def from_pretrained(
         else:  # adapters, and sinks that the section adds
             _fill_at_random(slot, architecture.initial_std, seed)
 
-    return _build(decoder, num_stages, config, loss_fn, fill)
+    with closing(stored):  # the module keeps `fill`, which would keep the files open
+        return _build(decoder, num_stages, config, loss_fn, fill)
 
 
 def from_config(

@@ -44,9 +44,9 @@ def locate_model(name_or_folder: Folder, allow_pickle: bool = False) -> Path:
 
 def read_config(name_or_folder: Folder) -> dict[str, Any]:
     """A model's config.json as it is written. No code runs, and no weights are fetched."""
-    folder = locate(name_or_folder, ["config.json"])
-    if not (folder / "config.json").is_file() and (folder / ADAPTER_CONFIG).is_file():
-        raise FileNotFoundError(f"{folder} holds an adapter, not a model: there is no config.json")
+    folder = locate(name_or_folder, ["config.json", ADAPTER_CONFIG])
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise ValueError(f"{name_or_folder} holds an adapter, not a model. Merge it into its base first.")
     return read_json(folder / "config.json")
 
 
@@ -101,6 +101,10 @@ class StoredTensors:
             names, read, sample = file.keys(), file.get_tensor, file.get_slice
         self._readers |= dict.fromkeys(names, read)
         self._samplers |= dict.fromkeys(names, sample)
+
+    def close(self) -> None:
+        self._readers.clear()
+        self._samplers.clear()
 
     @property
     def names(self) -> list[str]:

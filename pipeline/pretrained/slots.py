@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,9 +38,13 @@ class Slot:
         return self.names[0] in (EMBEDDING, HEAD)
 
     @property
+    def tensor_group(self) -> Any:
+        return getattr(self.module, "tensor_group", None)
+
+    @property
     def split(self) -> Split | None:
         """How the parameter has been cut among tensor-parallel ranks, if it has."""
-        if isinstance(self.module, Shardable) and self.module.tensor_group is not None:
+        if isinstance(self.module, Shardable) and self.tensor_group is not None:
             return self.module.splits().get(self.attribute)
         return None
 

@@ -68,9 +68,7 @@ def load_weights(engine: Any, folder: files.Folder) -> None:
             )
     stored = files.StoredTensors(path, files.ADAPTER_WEIGHTS if is_adapter else files.MODEL_WEIGHTS)
     slots = [slot for slot in decoder.slots() if _belongs(slot, is_adapter)]
-    needed = {
-        name for stage in _from_all_ranks([slot.names for slot in slots]) for names in stage for name in names
-    }
+    needed = set().union(*_from_all_ranks({name for slot in slots for name in slot.names}))
     names = match_names(stored, needed, PEFT_PREFIX if is_adapter else "")
     for slot in slots:
         if slot.names[0] not in names:
@@ -80,16 +78,12 @@ def load_weights(engine: Any, folder: files.Folder) -> None:
             shape[split.dim] = sum(split.parts)
         whole = torch.empty(shape, dtype=torch.float32)
         read_into(whole, slot, stored, names)
-        write_parameter(slot.parameter, whole if split is None else split.share(whole, _tensor_group(slot)))
+        write_parameter(slot.parameter, whole if split is None else split.share(whole, slot.tensor_group))
 
 
 def _belongs(slot: Slot, in_adapter: bool) -> bool:
     """An adapter's file has all that trains, embeddings included. A model's has all but the adapters."""
-    return slot.is_adapter or slot.parameter.requires_grad if in_adapter else not slot.is_adapter
-
-
-def _tensor_group(slot: Slot) -> Any:
-    return slot.module.tensor_group
+    return (slot.is_adapter or slot.parameter.requires_grad) if in_adapter else not slot.is_adapter
 
 
 def _whole(slot: Slot) -> Tensor:
@@ -97,7 +91,7 @@ def _whole(slot: Slot) -> Tensor:
     share = read_parameter(slot.parameter)
     if slot.split is None:
         return share.cpu()
-    group = _tensor_group(slot)
+    group = slot.tensor_group
     share = share.to(slot.parameter.device).contiguous()
     shares = [torch.empty_like(share) for _ in range(group.size())]
     dist.all_gather(shares, share, group=group)

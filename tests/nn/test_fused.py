@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ds_attn.nn import fused
+from ds_attn.nn.positions import keep_host_copy
 from ds_attn.pipeline import causal_lm_loss, cross_entropy, decoder_specs
 from tests.nn.naive import packed_batch
 from tests.sgd import PlainPipeline, seed_weights, update_error
@@ -17,7 +18,9 @@ GEMMA = {"qk_norm": True, "zero_centered_norm": True, "post_norm": True, "logit_
 
 
 def gradients(options, dtype, device, length):
-    specs = decoder_specs(1000, 128, 1, 2, 1, intermediate_size=200, backend="reference", **options)
+    specs = decoder_specs(
+        1000, 320, 1, 2, 1, head_dim=64, intermediate_size=200, backend="reference", **options
+    )
     model = seed_weights(PlainPipeline(specs)).to(device, dtype)
     inputs, labels = packed_batch([length - 3, 3], [length - 2], length=length, vocab_size=1000, seed=0)
     hidden = tuple(tensor.to(device) for tensor in inputs)
@@ -49,17 +52,18 @@ def test_fused_kernels_are_as_accurate_as_the_plain_code(monkeypatch, options, d
 def test_layers_and_loss_never_wait_for_the_device():
     model = PlainPipeline(decoder_specs(1000, 128, 2, 2, 1, **LLAMA)).to("cuda", torch.bfloat16)
     (ids, positions), labels = packed_batch([200, 56], length=256, vocab_size=1000, seed=0)
-    ids, positions, labels = ids.cuda(), positions.cuda(), labels.cuda()
+    ids, labels, positions = ids.cuda(), labels.cuda(), positions.pin_memory()
 
     def step():
-        hidden = ids, positions
+        hidden = ids, positions.to("cuda", non_blocking=True)
+        keep_host_copy(hidden[1], positions)
         for layer in model.calls[:-1]:
             hidden = layer(hidden)
         loss = causal_lm_loss.from_hidden(model.calls[-1], hidden, labels)
         loss.backward()
         return loss
 
-    want = step()  # reads the positions
+    want = step()  # compiles the kernels
     torch.cuda.set_sync_debug_mode("error")
     try:
         got = step()

@@ -94,7 +94,7 @@ def load_into_another_rank(source, folder):
         load_weights(from_pretrained(source, 1, lora=Lora(8)), folder)
     with pytest.raises(ValueError, match=r"unexpected tensors.*down_proj"):
         load_weights(from_pretrained(source, 1, lora=Lora(4, targets=["q_proj"])), folder)
-    with pytest.raises(FileNotFoundError, match="holds an adapter"):
+    with pytest.raises(ValueError, match="holds an adapter"):
         from_pretrained(folder, 1)
 
 

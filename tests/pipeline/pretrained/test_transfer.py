@@ -150,6 +150,7 @@ def save_onto_a_full_disk(folder):
         save_pretrained(model, folder)
     resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+    dist.barrier()
     save_pretrained(model, folder)
     assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
     assert not (folder / "model.safetensors").exists()  # it would hide the new shards
