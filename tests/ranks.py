@@ -24,10 +24,11 @@ from pathlib import Path
 import torch
 
 LOG_TAIL = 6000
-# DeepSpeed imports the last two, and with them torch's compiler, only when it builds a ZeRO optimizer.
+# DeepSpeed imports the last three, and with them torch's compiler, only when it builds an engine.
 SLOW_IMPORTS = (
     "deepspeed",
     "torch._dynamo",
+    "deepspeed.module_inject.auto_ep_config",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "deepspeed.runtime.superoffload.superoffload_stage3",
 )
@@ -136,6 +137,7 @@ def _be_rank(job, rank, world_size, folder, timeout, environment):
         faulthandler.enable(log)
         faulthandler.dump_traceback_later(timeout, exit=True, file=log)
         os.environ.update(environment)
+        multiprocessing.current_process().daemon = False  # or a DataLoader could start no workers
         if environment["DS_ACCELERATOR"] == "cuda":
             _start_cuda(job, rank, world_size, folder, timeout, environment)
         _join(rank, world_size, folder, timeout)

@@ -11,8 +11,7 @@ import torch.distributed as dist
 import ds_attn
 import ds_attn.pipeline.engine  # the ranks then find it imported
 import ds_attn.runtime.startup
-from ds_attn.nn.sharding import Shardable
-from ds_attn.runtime.parameters import read_parameter
+from tests.pipeline.decoders import whole_weights
 from tests.ranks import run_ranks
 from tests.sgd import PlainPipeline, difference, plain_update, seed_weights, update_error
 
@@ -54,6 +53,11 @@ class Run:
     def world_size(self):
         return max(self.stages, 1) * self.replicas * self.model_ranks * self.sequence_ranks
 
+    @property
+    def rate(self):
+        """Clipped steps stay as long as others: in a short one, fp32's rounding of the weights would show."""
+        return self.lr / (self.clip or 1)
+
     def json(self):
         zero = {"stage": self.zero}
         if self.zero == 3:  # release every weight as soon as it has been used, as a large model would
@@ -64,7 +68,7 @@ class Run:
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": self.accumulation,
             "gradient_clipping": self.clip,
-            "optimizer": {"type": "SGD", "params": {"lr": self.lr}},
+            "optimizer": {"type": "SGD", "params": {"lr": self.rate}},
             "zero_optimization": zero,
             "pipeline": {"activation_checkpoint_interval": self.interval},
             "bf16": {"enabled": self.precision == "bf16"},
@@ -116,19 +120,6 @@ def train_step(run, engine, step):
     return None
 
 
-def whole_weights(model):
-    """This stage's parameters, joined over replicas and model ranks."""
-    weights = {name: read_parameter(parameter).float() for name, parameter in model.named_parameters()}
-    for prefix, module in model.named_modules():
-        if isinstance(module, Shardable) and module.tensor_group is not None:
-            for name, split in module.splits().items():
-                share = weights[f"{prefix}.{name}"].contiguous()
-                shares = [torch.empty_like(share) for _ in range(module.tensor_group.size())]
-                dist.all_gather(shares, share, group=module.tensor_group)
-                weights[f"{prefix}.{name}"] = split.join(shares)
-    return {name: weight.cpu() for name, weight in weights.items()}
-
-
 def train(run, engine):
     """This rank's {name: update}, and each step's gradient norm."""
     before, norms = whole_weights(engine.module), []
@@ -151,11 +142,12 @@ def plain(run, norms=None):
         for step in range(run.steps)
     ]
     weigh = getattr(run.loss, "count_labels", None)
-    return plain_update(model, steps, run.loss, lr=run.lr, clip=run.clip, weigh=weigh, norms=norms)
+    return plain_update(model, steps, run.loss, lr=run.rate, clip=run.clip, weigh=weigh, norms=norms)
 
 
-def error_of(run, timeout=180):
-    results = run_ranks(run.world_size, on_rank, run, gpu=run.gpu, timeout=timeout)
+def stock_error(run, function=on_rank):
+    """The error of DeepSpeed's own engine. When a test of it fails, a fix of ours may no longer be needed."""
+    results = run_ranks(run.world_size, function, run.but(stock=True))
     return update_error([updates for updates, _ in results], plain(run))
 
 
@@ -165,6 +157,7 @@ def assert_exact(run, function=on_rank, *args):
     want = plain(run, norms)
     assert not run.clip or min(norms) > run.clip, "the clipping never acts"
     results = run_ranks(run.world_size, function, run, *args, gpu=run.gpu)
-    assert update_error([updates for updates, _ in results], want) <= BOUNDS[run.precision]
+    error = update_error([updates for updates, _ in results], want)
+    assert error <= BOUNDS[run.precision], f"the update's relative error is {error:.2g}"
     for _, got in results:
         torch.testing.assert_close(got, norms, rtol=BOUNDS[run.precision], atol=0)

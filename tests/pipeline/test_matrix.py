@@ -1,0 +1,101 @@
+"""Our decoder in every pair of modes, and in the set-ups that broke other libraries."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+
+from tests.decoder_runs import CHECKPOINTING, DECODER, VOCABULARY, decoder, documents, mask_embedding_rows
+from tests.nn.naive import packed_batch
+from tests.runs import assert_exact
+
+pytestmark = pytest.mark.distributed
+
+FACTORS = {
+    "stages": (1, 2, 3),
+    "replicas": (1, 2),
+    "model_ranks": (1, 2),
+    "zero": (0, 1, 2, 3),
+    "checkpointing": tuple(CHECKPOINTING),
+    "hook": (False, True),
+    "tied": (False, True),
+    "clip": (0.0, 0.1),
+    "accumulation": (1, 2, 3, 8),
+    "precision": ("fp32", "bf16", "fp16"),
+}
+
+
+def pairs_of(row):
+    return set(itertools.combinations(enumerate(row), 2))
+
+
+@functools.cache
+def pairwise_rows():
+    """Greedily, the row with the most pairs not yet seen, and among those the fewest ranks."""
+    candidates = {
+        row: pairs_of(row) for row in itertools.islice(itertools.product(*FACTORS.values()), 0, None, 7)
+    }
+    missing = {
+        pair
+        for first, second in itertools.combinations(enumerate(FACTORS.values()), 2)
+        for pair in itertools.product(
+            *([(index, value) for value in values] for index, values in (first, second))
+        )
+    }
+    rows = []
+    while missing:
+        best = max(candidates, key=lambda row: (len(candidates[row] & missing), -row[0] * row[1] * row[2]))
+        assert candidates[best] & missing, "no candidate has the remaining pairs"
+        missing -= candidates[best]
+        rows.append(best)
+    return rows
+
+
+def run_of(checkpointing, hook, tied, **modes):
+    hooks = mask_embedding_rows if hook else None
+    return DECODER.but(
+        specs=decoder(tie_embeddings=tied), after=hooks, **CHECKPOINTING[checkpointing], **modes
+    )
+
+
+@pytest.mark.parametrize("row", pairwise_rows(), ids=lambda row: "-".join(map(str, row)))
+def test_every_pair_of_modes(row):
+    assert_exact(run_of(**dict(zip(FACTORS, row, strict=True))))
+
+
+def test_stages_zero3_partitioned_activations_and_a_hook_at_once():
+    assert_exact(run_of("partitioned", hook=True, tied=True, replicas=2, model_ranks=2, zero=3, clip=0.1))
+
+
+def one_token_documents(index):
+    return packed_batch([1] * 5000, length=5000, vocab_size=VOCABULARY, seed=index)
+
+
+def test_5000_one_token_documents_under_zero3_with_checkpointing_and_a_hook():
+    run = run_of("non-reentrant", hook=True, tied=False, replicas=2, zero=3, steps=1, accumulation=1)
+    assert_exact(run.but(stages=1, batch=one_token_documents))
+
+
+# Phi-3-small's pattern. Blocks of 16 and a reach of 4 make it sparse at a length that a CPU trains quickly.
+PHI3_SMALL = {"mode": "local_strided", "block": 16, "local_blocks": 4, "vertical_stride": 8}
+
+
+@pytest.mark.parametrize("checkpointing", ["reentrant", "non-reentrant"])
+def test_block_sparse_layers_under_zero3(checkpointing):
+    specs = decoder(64, 8, 2, scale=1 / 8, layers=[{"sparsity": PHI3_SMALL}, {}])
+    run = DECODER.but(specs=specs, batch=functools.partial(documents, lengths=(200,)), zero=3, replicas=2)
+    assert_exact(run.but(**CHECKPOINTING[checkpointing]))
+
+
+def few_labels(index):
+    inputs, labels = packed_batch([50], [50], length=50, vocab_size=VOCABULARY, seed=index)
+    count = (0, 3, 100, 0, 0, 0)[index % 6]  # the second replica has none at all
+    return inputs, labels.masked_fill(torch.arange(100).view(2, 50) >= count, -100)
+
+
+@pytest.mark.parametrize(
+    "modes", [{"replicas": 2, "zero": 2}, {"stages": 1, "sequence_ranks": 2, "steps": 1}]
+)
+def test_the_loss_is_the_mean_over_the_labelled_tokens_of_the_step(modes):
+    assert_exact(DECODER.but(batch=few_labels, accumulation=3, **modes))
