@@ -189,6 +189,16 @@ def test_an_argument_that_cannot_be_honoured_raises():
         attention_forward(torch.nn.Module(), x, x, x, None, head_mask=torch.ones(2))
 
 
+@pytest.mark.parametrize("family", ["bloom", "mpt"])
+def test_a_model_that_works_on_its_mask_itself_is_told_what_to_use(family):
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=50, hidden_size=16, num_attention_heads=2, num_hidden_layers=1
+    )
+    model = transformers.AutoModel.from_config(config, attn_implementation="ds_attn")
+    with pytest.raises((TypeError, AttributeError), match='attn_implementation="eager"'):
+        model(tokens(1, 4))
+
+
 @pytest.mark.gpu
 def test_a_padded_and_packed_model_on_the_gpu():
     ours, eager = (model.cuda() for model in model_pair("llama", head_dim=64, initializer_range=0.05))

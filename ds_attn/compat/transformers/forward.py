@@ -46,14 +46,14 @@ def attention_forward(
         for x in (query, key, value)
     )
 
+    bias: Tensor | None
     if isinstance(attention_mask, Tensor) and attention_mask.ndim != 2:
         mask, packing, bias = Mask(), None, _given_bias(attention_mask, q, k)
     else:
-        mask = (
-            attention_mask
-            if isinstance(attention_mask, Mask)
-            else _implied_mask(module, attention_mask, q, k, others)
-        )
+        if isinstance(attention_mask, Mask):
+            mask = attention_mask
+        else:
+            mask = _implied_mask(module, attention_mask, q, k, others)
         k, v = _keys_in_use(mask, module, q, k, v)
         packing = _packing(mask, module, q, k, others)
         bias = None if mask.holes is None else mask.holes.to(q.device)
@@ -93,7 +93,7 @@ def _implied_mask(
 ) -> Mask:
     """For a model that made no mask, or passes its padding mask on as it would to flash-attn."""
     causal = others.get("is_causal")
-    causal = getattr(module, "is_causal", True) if causal is None else causal
+    causal = getattr(module, "is_causal", False) if causal is None else causal
     mask = Mask(causal=bool(causal), window=others.get("sliding_window"))
     if real is not None:
         note_padding(mask, real[:, -k.shape[1] :], q.shape[1])

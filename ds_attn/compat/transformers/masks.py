@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils import logging
 
@@ -13,6 +14,9 @@ from ds_attn.ops import Packing
 from ds_attn.ops.checks import Window
 
 _logger = logging.get_logger(__name__)
+_NEEDS_A_TENSOR = (
+    'this model works on its mask itself, so it needs attn_implementation="eager", not "ds_attn"'
+)
 
 
 class Mask:
@@ -37,6 +41,12 @@ class Mask:
     def contiguous(self) -> "Mask":
         return self
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_NEEDS_A_TENSOR)
+
+    def __radd__(self, scores: Tensor) -> NoReturn:
+        raise TypeError(_NEEDS_A_TENSOR)
+
 
 # Once a forward pass and ahead of the layers, which compile without a break.
 @torch.compiler.disable(reason="ds_attn reads the model's mask on the host")
@@ -60,7 +70,7 @@ def describe_mask(
         _logger.warning_once("This model's mask pattern reaches ds_attn as a dense bias, which is slower.")
         others |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return masking_utils.sdpa_mask(
-            q_length=q_length, kv_length=kv_length, q_offset=q_offset, kv_offset=kv_offset,
+            q_length=q_length, kv_length=kv_length, q_offset=int(q_offset), kv_offset=kv_offset,
             mask_function=mask_function, attention_mask=attention_mask, **others,
         )  # fmt: skip
     filled = kv_length
@@ -68,12 +78,9 @@ def describe_mask(
         filled = min(int(q_offset) + q_length - kv_offset, kv_length)
         mask.keys, mask.filled_keys = kv_length, filled
     if attention_mask is not None:
-        padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        padded = pad(attention_mask, (0, max(kv_offset + filled - attention_mask.shape[1], 0)))
         note_padding(mask, padded[:, kv_offset : kv_offset + filled], q_length)
-    hides_nothing = (
-        not mask.causal and mask.window is None and mask.real is None and mask.document_numbers is None
-    )
-    return None if hides_nothing and others.get("allow_is_bidirectional_skip") else mask
+    return mask
 
 
 def note_padding(mask: Mask, real: Tensor, q_length: int) -> None:
