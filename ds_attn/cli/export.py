@@ -13,12 +13,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--adapter", action="store_true", help="of a LoRA run, write the adapter in place of the merged model"
     )
+    add("--allow-pickle", action="store_true", help="merge into a base model that has only .bin weights")
     add("--overwrite", action="store_true", help="write into a folder that is not empty")
 
 
 def run(args: argparse.Namespace) -> int:
     checkpoint = export_checkpoint(
-        args.checkpoint, args.output, adapter=args.adapter, overwrite=args.overwrite
+        args.checkpoint,
+        args.output,
+        adapter=args.adapter,
+        overwrite=args.overwrite,
+        allow_pickle=args.allow_pickle,
     )
     print(f"Wrote the model of {checkpoint.folder} to {args.output}")
     return 0

@@ -9,7 +9,7 @@ import sys
 from typing import NoReturn
 
 from ds_attn.pipeline.train import arguments
-from ds_attn.pipeline.train.launch import count_gpus
+from ds_attn.pipeline.train.launch import choose_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> NoReturn:
-    command = launch_command(args, count_gpus())
+    command = launch_command(args, choose_device())
     os.execv(command[0], command)  # the launcher takes our place, and so gets our signals
 
 

@@ -28,6 +28,7 @@ class Counts:
     rows: int = 0
     tokens: int = 0
     labels: int = 0
+    largest_token: int = 0
     digest: str = ""  # of the rows, to tell whether a resumed run has the same data
 
 
@@ -63,6 +64,7 @@ class RowWriter:
             self._file.write(row.tobytes())
             self._digest.update(row.tobytes())
             self.counts.rows += 1
+            self.counts.largest_token = max(self.counts.largest_token, int(filled["token"].max()))
             self.counts.tokens += len(filled)
             self.counts.labels += int((filled["label"] != IGNORED).sum())
         self.counts.digest = self._digest.hexdigest()

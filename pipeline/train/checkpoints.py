@@ -74,6 +74,20 @@ class Checkpoint:
                     f"{path} is missing, or no longer has {size} bytes; name an earlier checkpoint"
                 )
 
+    def check_resumable(self, settings: dict[str, Any], steps: int, was_asked_for: bool) -> None:
+        self.check_files()
+        if self.position.step > steps:
+            raise UsageError(f"{self.folder} is past step {steps}. --steps counts from the start of the run")
+        for name, saved in self.settings.items():
+            # A model can be renamed. But unless the user says --resume, another name means another model.
+            if saved == settings[name] or (name == "model_name" and was_asked_for):
+                continue
+            change = f"its {name} is {saved}, not {settings[name]}"
+            raise UsageError(
+                f"{self.folder} is of another run: {'its tokens differ' if name == 'data' else change}. "
+                "Repeat that run's flags, or pass --overwrite to start anew"
+            )
+
     def publish(self, parent: Path) -> None:
         """Adds the manifest to the files written in `self.folder`, and gives it its name under `parent`."""
         files = sorted(path for path in self.folder.rglob("*") if path.is_file())

@@ -74,7 +74,14 @@ def pack_data(args: Namespace, model: dict[str, Any], tokenizer: Tokenizer, fold
         return read_examples(files, **reading) if files else builtin_examples()
 
     held_out = examples(eval_files) if eval_files else args.held_out
-    return pack_examples(folder, examples(train_files), tokenizer, seq_len, held_out=held_out, source=source)
+    data = pack_examples(folder, examples(train_files), tokenizer, seq_len, held_out=held_out, source=source)
+    # Some tokenizers know more tokens than their model, which matters only if the data has one.
+    largest = max(data.train.largest_token, data.held_out.largest_token)
+    if largest >= model["vocab_size"] and not args.new_tokens:
+        raise UsageError(
+            f"The data holds token {largest}, and the model has only {model['vocab_size']} tokens"
+        )
+    return data
 
 
 def build_model(args: Namespace, model: dict[str, Any], tokenizer: Tokenizer, config: dict[str, Any]) -> Any:
@@ -109,6 +116,7 @@ def run_settings(args: Namespace, model: dict[str, Any], data: PackedData) -> di
     shape = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
     return {
         "model": {key: model.get(key) for key in shape},
+        "model_name": args.model and Path(args.model).resolve().name,
         "lora": lora_settings(args) if args.lora_rank else None,
         "new_tokens": args.new_tokens,
         "freeze_old_tokens": args.freeze_old_tokens,

@@ -4,6 +4,8 @@ import contextlib
 import datetime
 import os
 import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
@@ -14,12 +16,14 @@ import torch
 import torch.distributed as dist
 
 from ds_attn.pipeline.errors import UsageError
-from ds_attn.runtime.distributed import init_distributed
+from ds_attn.runtime.distributed import abort_job, init_distributed
 
 T = TypeVar("T")
 
 # The others wait while the first rank reads all the data. A rank that dies ends the wait at once.
 _PATIENCE = datetime.timedelta(days=2)
+_LONGEST_RUN = datetime.timedelta(days=3650)
+_SECONDS_TO_FAIL = 1
 
 
 class Job:
@@ -43,17 +47,48 @@ class Job:
         self._largest(0)
 
     def on_first_rank(self, function: Callable[[], T]) -> T:
-        """Every rank gets the result of one call, or its `UsageError`."""
+        """Every rank gets the result of one call, or its fault as a `UsageError`."""
         outcome: list[Any] = [None]
         if self.is_first:
             try:
                 outcome = [function()]
-            except UsageError as error:
-                outcome = [error]
+            except (UsageError, OSError) as error:
+                outcome = [UsageError(error)]
         dist.broadcast_object_list(outcome, 0, self._group)
         if isinstance(outcome[0], UsageError):
             raise outcome[0]
         return outcome[0]
+
+    @contextlib.contextmanager
+    def ending_together(self) -> Iterator[None]:
+        """Ends this process as soon as the rank before it dies within the block.
+
+        NCCL would wait for that rank for many minutes, deaf to the launcher's SIGTERM.
+        """
+        if self.size == 1:
+            yield
+            return
+        ring = dist.new_group(backend="gloo", timeout=_LONGEST_RUN)
+        before, after = (self.rank - 1) % self.size, (self.rank + 1) % self.size
+        failing = threading.Event()
+
+        def await_farewell() -> None:
+            try:
+                dist.recv(torch.zeros(1), before, ring)
+            except RuntimeError:
+                if not failing.wait(_SECONDS_TO_FAIL):  # a rank with an error of its own reports that
+                    print(f"error: rank {before} has died, so rank {self.rank} ends", file=sys.stderr)
+                    abort_job()
+
+        watcher = threading.Thread(target=await_farewell, daemon=True)
+        watcher.start()
+        try:
+            yield
+        except BaseException:
+            failing.set()
+            raise
+        dist.send(torch.zeros(1), after, ring)
+        watcher.join()
 
     @contextlib.contextmanager
     def deferring_signals(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ def prepare_rank(share_gpu: bool) -> None:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // ranks_here, 1)))
 
-    gpus = count_gpus()
+    gpus = choose_device()
     if gpus == 0 or ranks_here == 1:
         return
     if share_gpu or (gpus == 1 and one_host):
@@ -35,10 +35,14 @@ def own_rank() -> int:
     return _from_launcher(_RANK, 0)
 
 
-def count_gpus() -> int:
+def choose_device() -> int:
+    """Returns the number of GPUs. With none it tells DeepSpeed so, which would otherwise search and warn."""
     import torch
 
-    return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
+    if os.environ.get("DS_ACCELERATOR") != "cpu" and (gpus := torch.cuda.device_count()):
+        return gpus
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    return 0
 
 
 def _share_first_gpu(ranks_here: int) -> None:

@@ -13,7 +13,7 @@ from ds_attn.pipeline.train import config as configs
 from ds_attn.pipeline.train import inputs, state, summary
 from ds_attn.pipeline.train.checkpoints import Checkpoint, Position, list_checkpoints, remove_checkpoint
 from ds_attn.pipeline.train.job import Job
-from ds_attn.pipeline.train.launch import count_gpus
+from ds_attn.pipeline.train.launch import choose_device
 from ds_attn.pipeline.train.output import OutputFolder
 from ds_attn.pipeline.train.reporting import Display, Metrics, plot_losses
 from ds_attn.runtime.parameters import read_parameter
@@ -23,7 +23,7 @@ def train(args: Namespace) -> int:
     """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
     job = Job()
     output = OutputFolder(args.output) if args.output else job.on_first_rank(OutputFolder.create_unused)
-    with contextlib.ExitStack() as stack:
+    with job.ending_together(), contextlib.ExitStack() as stack:
         job.on_first_rank(lambda: stack.enter_context(output.locked()))
         display = stack.enter_context(contextlib.closing(Display(job.is_first)))
         run = Run(args, job, output, display)
@@ -42,7 +42,7 @@ class Run:
         start = job.on_first_rank(lambda: output.starting_point(args.resume, args.overwrite))
 
         config = configs.read_config(args)
-        configs.settle_precision(config, has_gpu=count_gpus() > 0)
+        configs.settle_precision(config, has_gpu=choose_device() > 0)
         configs.settle_batch(config, args, job.size)
         model = inputs.describe_model(args)
         self.tokenizer = inputs.load_tokenizer(args)
@@ -54,7 +54,7 @@ class Run:
         self.position = start.position if start else Position()
         self.steps = configs.count_steps(config, args, self.data.train.rows, self.position)
         if start:
-            job.on_first_rank(lambda: state.check_same_run(start, self.settings, self.steps))
+            job.on_first_rank(lambda: start.check_resumable(self.settings, self.steps, bool(args.resume)))
         configs.settle_optimizer(config, args, model["hidden_size"], self.steps)
 
         with as_usage_errors():
@@ -73,9 +73,8 @@ class Run:
             self._resume(start)
 
         job.on_first_rank(lambda: output.begin(start))
-        self.metrics = (
-            Metrics(output.metrics, self.engine.monitor, self.position.step) if job.is_first else None
-        )
+        if job.is_first:
+            self.metrics = Metrics(output.metrics, self.engine.monitor, self.position.step)
 
     def take_steps(self) -> int:
         """Trains to the last step and returns 0, or to a signal and returns its number."""
@@ -107,7 +106,8 @@ class Run:
     def finish(self) -> None:
         output = self.output
         self.display.close()
-        state.save_model(self.job, self.engine, self.tokenizer, output.staged_model, self.args.merge_lora)
+        with as_usage_errors("The model could not be written: "):
+            state.save_model(self.job, self.engine, self.tokenizer, output.staged_model, self.args.merge_lora)
         if self.job.is_first:
             output.publish_model()
             self.display.say(plot_losses(output.metrics, output.plot))
@@ -147,7 +147,7 @@ class Run:
             self._record(held_out_loss=loss)
 
     def _record(self, **values: float | None) -> None:
-        if self.metrics:
+        if self.job.is_first:
             self.metrics.add(self.position.step, **values)
 
     def _check_weights(self) -> None:

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ class Display:
             disable=not (enabled and self._console.is_terminal),
         )
         self._seconds_per_step: list[float] = []
+        logging.getLogger("DeepSpeed").addFilter(_is_worth_showing)
 
     def say(self, text: str) -> None:
         encoding = self._console.encoding
@@ -59,6 +61,11 @@ class Display:
     def close(self) -> None:
         if self._bar.tasks:
             self._bar.stop()
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """DeepSpeed's schedulers warn of a call that their own constructors make."""
+    return "from scheduler before it has started" not in record.getMessage()
 
 
 class Metrics:

@@ -79,23 +79,6 @@ def save_checkpoint(
     return job.on_first_rank(lambda: checkpoint.folder)
 
 
-def check_same_run(checkpoint: Checkpoint, settings: dict[str, Any], steps: int) -> None:
-    checkpoint.check_files()
-    if checkpoint.position.step > steps:
-        raise UsageError(
-            f"{checkpoint.folder} is past step {steps}. --steps counts from the start of the run"
-        )
-    for name, value in settings.items():
-        if (saved := checkpoint.settings[name]) != value:
-            change = (
-                "the data or its tokens differ" if name == "data" else f"its {name} is {saved}, not {value}"
-            )
-            raise UsageError(
-                f"{checkpoint.folder} is of another run: {change}. Repeat that run's flags, pass "
-                f"--overwrite to start anew, or fine-tune it with --model {checkpoint.folder / MODEL}"
-            )
-
-
 def layout_changes(checkpoint: Checkpoint, engine: Any) -> list[str]:
     layout = layout_of(engine)
     return [

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import resource
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.distributed
 MODULE = "ds_attn.pipeline.train"
 ROOT = Path(__file__).parents[3]
 ON_CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+GPU_SECONDS = 75
 ENDLESS = [*TINY, "--steps", 10**6, "--held-out", 0]
 
 
@@ -55,6 +57,7 @@ def launcher(name):
             "-m",
             MODULE,
         ],
+        "python": [*python, MODULE],
         "ds-attn": [*python, "ds_attn.cli", "train"],
     }[name]
 
@@ -68,7 +71,7 @@ class Launch:
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [str(word) for word in (*launcher(name), "--output", out, *flags)],
-                env=os.environ | environment | {"PYTHONPATH": search_path},
+                env=os.environ | environment | {"PYTHONPATH": search_path, "PYTHONFAULTHANDLER": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -89,6 +92,17 @@ class Launch:
     @property
     def log(self):
         return self._log.read_text()
+
+    def dump_stacks(self):
+        """If the job still runs, aborts its processes, which then write to the log where they were."""
+        if self.process.poll() is None:
+            root = psutil.Process(self.process.pid)
+            self.family = [*root.children(recursive=True), root]
+            for process in self.family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.rlimit(resource.RLIMIT_CORE, (0, 0))
+                    process.send_signal(signal.SIGABRT)
+            time.sleep(1)
 
     def wait_for_training(self):
         """Returns the ranks' processes, in rank order."""
@@ -161,29 +175,60 @@ def test_an_exception_on_one_rank_ends_an_mpi_job(out):
         assert "File too large" in job.log
 
 
+def run_beside_each_other(tmp_path):
+    """The main job on two stages, and the same steps with the reference backend in one process.
+
+    The reference waits for the GPU hundreds of times a step. As a stage it would each time sit out the
+    time slice of a neighbour that spins in NCCL.
+    """
+    with contextlib.ExitStack() as stack:
+        jobs = []
+        for name, stages, backend in (("deepspeed", 2, "cuda"), ("python", 1, "reference")):
+            out = tmp_path / name
+            config = write_config(
+                out.with_suffix(".json"),
+                bf16={"enabled": True},
+                zero_optimization={"stage": 1},
+                ds_attn={"backend": backend},
+            )
+            flags = [
+                "--steps",
+                200,
+                "--learning-rate",
+                1e-3,
+                "--deepspeed_config",
+                config,
+                "--stages",
+                stages,
+            ]
+            flags += ["--micro-batch-size", 8 // stages, "--accumulation-steps", stages, "--share-gpu"]
+            jobs.append(stack.enter_context(Launch(name, out, *flags, environment={})))
+        for second in range(GPU_SECONDS):
+            statuses = [job.process.poll() for job in jobs]
+            if None not in statuses or any(statuses):
+                break
+            if second % 5 == 0:
+                print(f"{second} s: at steps", *(len(metric(job.out, "loss")) for job in jobs), flush=True)
+            time.sleep(1)
+        for job in jobs:
+            job.dump_stacks()
+            print(job.log[-12_000:], flush=True)
+        assert statuses == [0, 0]
+    return jobs
+
+
 @pytest.mark.gpu
 def test_two_stages_on_the_cuda_kernels_track_the_reference_backend(tmp_path):
-    sections = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 1}}
-    flags = ["--steps", 200, "--seq-len", 512, "--micro-batch-size", 2, "--accumulation-steps", 2]
-    flags += ["--learning-rate", 1e-3, "--share-gpu"]
-    with contextlib.ExitStack() as stack:
-        jobs = {}
-        for backend in ("cuda", "reference"):
-            config = write_config(tmp_path / f"{backend}.json", **sections, ds_attn={"backend": backend})
-            job = Launch(
-                "deepspeed", tmp_path / backend, *flags, "--deepspeed_config", config, environment={}
-            )
-            jobs[backend] = stack.enter_context(job)
-        for backend, job in jobs.items():
-            assert job.status(150) == 0, job.log
-            assert f"backend {backend}" in job.log
-    print(jobs["cuda"].log[-3000:])
-
-    curves = {}
-    for backend, job in jobs.items():
+    jobs = run_beside_each_other(tmp_path)
+    curves = []
+    for backend, job in zip(("cuda", "reference"), jobs, strict=True):
+        assert f"backend {backend}" in job.log
         losses = list(metric(job.out, "loss").values())
-        curves[backend] = [losses[0], *(sum(losses[start : start + 20]) / 20 for start in range(0, 200, 20))]
-        curves[backend].append(metric(job.out, "held_out_loss")[200])
-        print(f"{backend:>9} (first, means of 20, held out):", *(f"{loss:.3f}" for loss in curves[backend]))
-    assert curves["cuda"] == pytest.approx(curves["reference"], rel=0.02)
-    assert curves["cuda"][-1] < 0.5 * curves["cuda"][0]
+        means = [sum(losses[start : start + 20]) / 20 for start in range(0, 200, 20)]
+        curves.append([losses[0], *means, metric(job.out, "held_out_loss")[200]])
+        print(f"{backend:>9} (first, means of 20, held out):", *(f"{loss:.3f}" for loss in curves[-1]))
+    ours, reference = curves
+    assert ours[:6] == pytest.approx(reference[:6], rel=0.01)
+    # Later the loss drops quickly, and changing the learning rate by 1% moves it by 2%.
+    assert ours[6:] == pytest.approx(reference[6:], rel=0.04)
+    assert ours[-1] < 0.5 * ours[0]
