@@ -81,6 +81,8 @@ class ZeroGradients(Gradients):
         self.zero.set_gradient_accumulation_boundary(index == self.engine.micro_batches - 1)
         self.zero.clear_backward_seen_flag()
         self.zero.backward_prologue()
+        for parameter in self.held:
+            _set_ready(parameter, False)
 
     def end_micro_batch(self, index: int) -> None:
         if index == self.engine.micro_batches - 1:
@@ -112,6 +114,16 @@ class ZeroGradients(Gradients):
             if parameter not in self.reached and not z3_leaf_parameter(parameter):
                 self._give(parameter, self._zeros(parameter, parameter.dtype))
 
+    def _give(self, parameter: Tensor, gradient: Tensor) -> None:
+        if parameter.shape == gradient.shape:
+            parameter.grad = gradient
+        else:  # torch checks the shape, and a parameter that ZeRO-3 has released is empty
+            parameter.grad = torch.empty_like(parameter)
+            parameter.grad.data = gradient
+        self.reached.add(parameter)
+        _set_ready(parameter, True)
+        self._hand_over(parameter)
+
     def _zeros(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.zeros(full_shape(parameter), dtype=dtype, device=self.engine.device)
 
@@ -136,7 +148,7 @@ class ZeroGradients(Gradients):
         total = sum_of_squares(pieces, device)
         if dist.get_world_size() > 1:
             dist.all_reduce(total)
-        return total.sqrt().float().to("cpu" if self.engine.zero_cpu_offload() else device)
+        return total.sqrt().float().cpu()  # the step's one wait: ZeRO's tests of the norm are then free
 
     def use_own_norm(self) -> None:
         raise NotImplementedError
@@ -144,7 +156,8 @@ class ZeroGradients(Gradients):
     def _trained(self) -> Iterator[nn.Parameter]:
         raise NotImplementedError
 
-    def _give(self, parameter: Tensor, gradient: Tensor) -> None:
+    def _hand_over(self, parameter: Tensor) -> None:
+        """Do what ZeRO's hook does with the parameter's `.grad`."""
         raise NotImplementedError
 
     def _shares(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -158,14 +171,29 @@ class Zero2Gradients(ZeroGradients):
         self.zero.setup_buckets()
 
     def use_own_norm(self) -> None:
-        self.zero.scaled_global_norm = self.norm
+        zero = self.zero
+        zero.scaled_global_norm = self.norm
+        if zero.compute_grad_norm:  # an overflow shows in the norm, so the scan for one is a pass too many
+            zero.check_overflow = lambda partition_gradients=True: None
+        zero._get_preflattened_grad_partition = self._flat_gradient
+
+    def _flat_gradient(self, index: int) -> Tensor:
+        """A group's gradient in the master's dtype. ZeRO would flatten it, and then convert that copy."""
+        pieces = self.zero.averaged_gradients[index]
+        if (flat := getattr(pieces, "flat_partition", None)) is not None:
+            return flat.view(-1)
+        flat = torch.empty_like(self.zero.single_partition_of_fp32_groups[index], requires_grad=False)
+        *views, padding = flat.split(
+            [*(sizes := [piece.numel() for piece in pieces]), len(flat) - sum(sizes)]
+        )
+        torch._foreach_copy_(views, [piece.detach().reshape(-1) for piece in pieces])
+        padding.zero_()
+        return flat
 
     def _trained(self) -> Iterator[nn.Parameter]:
         return (parameter for group in self.zero.bit16_groups for parameter in group)
 
-    def _give(self, parameter: Tensor, gradient: Tensor) -> None:
-        parameter.grad = gradient
-        self.reached.add(parameter)
+    def _hand_over(self, parameter: Tensor) -> None:
         index = next(
             i for i, group in enumerate(self.zero.bit16_groups) if any(p is parameter for p in group)
         )
@@ -205,17 +233,16 @@ class Zero3Gradients(ZeroGradients):
     def _trained(self) -> Iterator[nn.Parameter]:
         return (parameter for group in self.zero.fp16_groups for parameter in group)
 
-    def _give(self, parameter: Tensor, gradient: Tensor) -> None:
-        parameter.grad = torch.empty_like(
-            parameter
-        )  # torch checks the shape, and a released parameter is empty
-        parameter.grad.data = gradient
-        self.reached.add(parameter)
+    def _hand_over(self, parameter: Tensor) -> None:
         self.zero.reduce_ready_partitions_and_remove_grads(parameter)
 
     def _shares(self) -> Iterator[tuple[Tensor, Tensor]]:
         for index, parameters in enumerate(self.zero.fp16_groups):
             yield from zip(parameters, self.zero.averaged_gradients[index], strict=True)
+
+
+def _set_ready(parameter: Any, ready: bool) -> None:
+    parameter.ds_grad_is_ready = ready  # ZeRO's hooks pass over a parameter that is not
 
 
 BY_ZERO_STAGE = (Gradients, Zero1Gradients, Zero2Gradients, Zero3Gradients)

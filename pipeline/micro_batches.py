@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from ds_attn.nn.positions import keep_host_copy
 from ds_attn.runtime.groups import Groups, rank_in, size_of
 
 
@@ -48,7 +49,10 @@ def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
     tensor = tensor.detach()
     if tensor.is_cpu and device.type == "cuda":  # from memory that is not pinned, the host would wait
         staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-        return staged.copy_(tensor).to(device, non_blocking=True)
+        moved = staged.copy_(tensor).to(device, non_blocking=True)
+        if not tensor.is_floating_point():
+            keep_host_copy(moved, staged)
+        return moved
     return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
 

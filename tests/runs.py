@@ -156,7 +156,7 @@ def assert_exact(run, function=on_rank, *args):
     norms = []
     want = plain(run, norms)
     assert not run.clip or min(norms) > run.clip, "the clipping never acts"
-    results = run_ranks(run.world_size, function, run, *args, gpu=run.gpu)
+    results = run_ranks(run.world_size, function, run, *args, gpu=run.gpu, timeout=40 if run.gpu else 180)
     error = update_error([updates for updates, _ in results], want)
     assert error <= BOUNDS[run.precision], f"the update's relative error is {error:.2g}"
     for _, got in results:

@@ -129,6 +129,8 @@ def _complete(settings: Config, model: nn.Module, optimizer: Any, lr_scheduler: 
     known |= _precision_of_model(settings, model)
     resolve_auto(settings, known)
     settings.setdefault("zero_force_ds_cpu_optimizer", False)
+    if "steps_per_print" not in settings:  # nobody reads the timer that waits for the GPU on each micro-batch
+        settings.setdefault("timers", {"throughput": {"synchronized": False}})
     accelerator = deepspeed.get_accelerator()
     if precision_of(settings) == "float16" and accelerator.device_name() == "cpu":
         accelerator.is_fp16_supported = lambda: True  # torch computes it on any CPU; DeepSpeed wants it fast
