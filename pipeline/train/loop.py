@@ -183,8 +183,8 @@ class Run:
         changes = ", ".join(state.layout_changes(checkpoint, self.engine))
         if changes and not self.args.resume:
             raise UsageError(
-                f"{checkpoint.folder} was saved on another layout ({changes}), so the optimizer's state would "
-                "be lost. Pass --resume to accept that"
+                f"{checkpoint.folder} was saved on another layout ({changes}), so the optimizer's state "
+                "would be lost. Pass --resume to accept that"
             )
         state.restore(self.job, self.engine, checkpoint)
         self.display.say(f"Resumed from {checkpoint.folder}")

@@ -57,7 +57,8 @@ def save_checkpoint(
     }
     try:
         save_model(job, engine, tokenizer, staging / MODEL)
-        engine.save_checkpoint(str(staging), tag=DEEPSPEED, save_latest=False)
+        # Under LoRA the frozen weights are nearly all, and --model brings them again.
+        engine.save_checkpoint(str(staging), tag=DEEPSPEED, save_latest=False, exclude_frozen_parameters=True)
         job.barrier()
         if not job.is_first and os.environ["LOCAL_RANK"] == "0":
             checkpoints.flush_to_disk(staging)  # each host has a cache of its own
@@ -100,7 +101,9 @@ def restore(job: Job, engine: Any, checkpoint: Checkpoint) -> None:
             {k: v for k, v in group.items() if k in _HYPERPARAMETERS}
             for group in engine.optimizer.param_groups
         ]
-        engine.load_checkpoint(str(checkpoint.folder), tag=DEEPSPEED, load_lr_scheduler_states=False)
+        engine.load_checkpoint(
+            str(checkpoint.folder), tag=DEEPSPEED, load_module_strict=False, load_lr_scheduler_states=False
+        )
         for group, values in zip(engine.optimizer.param_groups, wanted, strict=True):
             group.update(values)
         generators = safetensors.torch.load_file(checkpoint.folder / RANDOM)

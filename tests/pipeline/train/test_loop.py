@@ -110,11 +110,15 @@ def test_overwriting_replaces_only_results_and_only_once_the_inputs_are_good(out
     assert (out / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_lora_with_new_tokens_gives_an_adapter_and_a_merged_model(tmp_path, out, data, held_out, tied):
+@pytest.mark.parametrize(("tied", "stages", "zero"), [(True, 2, 1), (False, 1, 3)])
+def test_lora_with_new_tokens_gives_an_adapter_and_a_merged_model(
+    tmp_path, out, data, held_out, tied, stages, zero
+):
     base = write_model(tmp_path / "base", tied)
+    config = write_config(tmp_path / "c.json", pipeline={"stages": stages}, zero_optimization={"stage": zero})
     flags = ["--model", base, "--data", data, "--eval-data", held_out, *SMALL_BATCH, "--steps", 4]
     flags += ["--lora-rank", 2, "--lora-dropout", 0.1, "--new-tokens", "the", "--learning-rate", 0.01]
+    flags += ["--deepspeed_config", config]
     train_on(2, *flags, "--output", out, "--save-every", 2)
     losses = metric(out, "held_out_loss")
     assert losses[4] < losses[0]
