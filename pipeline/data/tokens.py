@@ -77,6 +77,8 @@ class PretrainedTokenizer:
         # For a folder without tokenizer files, Transformers makes one that knows only special tokens.
         if len(self._tokenizer) <= len(self._tokenizer.added_tokens_decoder):
             raise UsageError(f"--model {name} has no tokenizer files; save the tokenizer beside the model")
+        if not getattr(self._tokenizer, "is_fast", False):  # only those say where each token lies in the text
+            raise UsageError(f"--model {name} needs a tokenizer.json")
         if known := [token for token in new_tokens if token in self._tokenizer.get_vocab()]:
             raise UsageError(f"--new-tokens: the tokenizer already has {', '.join(known)}")
         self.old_size = self.size

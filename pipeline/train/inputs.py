@@ -14,6 +14,7 @@ from ds_attn.pipeline.data.prepare import PackedData, pack_examples
 from ds_attn.pipeline.data.tokens import ByteTokenizer, PretrainedTokenizer, Tokenizer
 from ds_attn.pipeline.errors import UsageError, as_usage_errors, require
 from ds_attn.pipeline.pretrained import Lora, from_config, from_pretrained, read_config
+from ds_attn.pipeline.pretrained.architecture import read_architecture
 
 _HEAD_SIZE = 64
 _NEW_DECODER_SEQ_LEN = 256
@@ -26,11 +27,13 @@ def paths_read(args: Namespace) -> list[Path]:
 
 
 def describe_model(args: Namespace) -> dict[str, Any]:
-    """The model's `config.json`."""
+    """The model's `config.json`, checked before any time is spent on the data."""
     if args.model:
         require("transformers", "--model")
         with as_usage_errors("--model: "):
-            return read_config(args.model)
+            config = read_config(args.model)
+            options = read_architecture(config, args.ignore_fields or ()).options
+        return config | {key: options[key] for key in ("vocab_size", "hidden_size")}  # a file may omit them
     hidden_size = args.hidden_size or 128
     heads = args.heads or max(hidden_size // _HEAD_SIZE, 1)
     if hidden_size % (2 * heads):

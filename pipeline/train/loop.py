@@ -98,8 +98,9 @@ class Run:
                 self._check_weights()
                 self._save()
             if stop and not last:
-                hint = " Run again with the same --output to resume." if args.keep_checkpoints else ""
-                self.display.say(f"Stopped by a signal after step {position.step}.{hint}")
+                self.display.say(f"Stopped by a signal after step {position.step}.")
+                if args.keep_checkpoints:
+                    self.display.say(f"To go on, run again with --output {self.output.path} --resume")
                 return stop
         return 0
 

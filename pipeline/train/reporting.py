@@ -23,6 +23,8 @@ class Display:
 
     def __init__(self, enabled: bool) -> None:
         self._console = Console(quiet=not enabled, markup=False, highlight=False, emoji=False)
+        if not self._console.is_terminal:
+            self._console.width = 120
         self._bar = Progress(
             BarColumn(bar_width=20),
             MofNCompleteColumn(),

@@ -13,7 +13,7 @@ from ds_attn.runtime.parameters import full_shape
 
 
 class _Stage(NamedTuple):
-    index: int
+    number: int
     layers: str
     parameters: int
     trained: int
@@ -37,10 +37,10 @@ def describe_stages(job: Job, engine: Any) -> tuple[list[str], list[list[str]]]:
     sizes = [(full_shape(weight).numel(), weight.requires_grad) for weight in engine.module.parameters()]
     parameters, trained = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
     ours = _Stage(engine.stage_id, _describe_layers(engine), parameters, trained, _peak_bytes(engine.device))
-    ranks = sorted(job.gather(ours), key=lambda stage: (stage.index, stage.peak_bytes))
+    ranks = sorted(job.gather(ours), key=lambda stage: (stage.number, stage.peak_bytes))
     rows = [
-        [str(s.index), s.layers, f"{s.parameters:,}", f"{s.trained:,}", f"{s.peak_bytes / 2**30:.2f} GiB"]
-        for s in {stage.index: stage for stage in ranks}.values()
+        [str(s.number), s.layers, f"{s.parameters:,}", f"{s.trained:,}", f"{s.peak_bytes / 2**30:.2f} GiB"]
+        for s in {stage.number: stage for stage in ranks}.values()
     ]
     return ["stage", "layers", "parameters", "trained", f"peak {engine.device.type} memory"], rows
 

@@ -67,7 +67,9 @@ class Launch:
 
     def __init__(self, name, out, *flags, environment=ON_CPU):
         self.out, self._log = out, out.with_suffix(".log")
-        search_path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+        search_path = os.pathsep.join(
+            [str(ROOT), str(out.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        )
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [str(word) for word in (*launcher(name), "--output", out, *flags)],
@@ -147,11 +149,15 @@ def test_one_deepspeed_command_fine_tunes_a_model(tmp_path, out, data):
 
 
 @pytest.mark.parametrize("name", ["torchrun", "mpirun"])
-def test_other_launchers_train_on_loopback(name, out):
+def test_other_launchers_train_on_loopback_without_extras(name, out):
+    # Python runs this file on start-up; a None in sys.modules makes a package count as absent.
+    hide = "import sys; sys.modules.update(dict.fromkeys(['transformers', 'peft', 'pyarrow', 'matplotlib']))"
+    (out.parent / "sitecustomize.py").write_text(hide)
     with Launch(name, out, *TINY, "--steps", 60, "--held-out", 0) as job:
         assert_on_loopback(job.wait_for_training())
         assert job.status() == 0, job.log
     assert metric(out, "loss")[60] < metric(out, "loss")[1] - 1
+    assert "pip install matplotlib" in job.log and (out / "model.safetensors").exists()
 
 
 def test_sigterm_to_the_deepspeed_command_saves_and_ends_the_ranks(out):

@@ -80,6 +80,12 @@ def test_the_default_model_has_heads_of_64():
     assert model["hidden_size"] == 64 * model["num_attention_heads"]
 
 
+def test_an_unsupported_model_is_named_before_the_data_is_read(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_embd": 8}')
+    with pytest.raises(UsageError, match=r"--model: .*gpt2"):
+        inputs.describe_model(parse("--model", tmp_path))
+
+
 def test_packed_rows_are_reused_until_a_file_changes(tmp_path, data):
     args = parse("--data", data)
 
