@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ds_attn.nn.fused import IGNORED_LABEL, at_least_float32
 from ds_attn.pipeline.cross_entropy import checked_labels, count_labels
-from ds_attn.pipeline.layers import Activations, VocabularyLayer
+from ds_attn.pipeline.layers import Activations, EmbeddingLayer, HeadLayer, VocabularyLayer
 
 
 class CausalLmLoss:
@@ -28,10 +28,7 @@ class CausalLmLoss:
 
     def fuses(self, last_layer: Any) -> bool:
         """Whether `from_hidden` can stand in for this layer and the loss."""
-        return (
-            isinstance(last_layer, VocabularyLayer)
-            and type(last_layer).__module__ == VocabularyLayer.__module__
-        )
+        return type(last_layer) in (EmbeddingLayer, HeadLayer)  # a subclass may do more
 
     def from_hidden(self, last_layer: VocabularyLayer, inputs: Activations, labels: Tensor) -> Tensor:
         return last_layer(inputs, labels)
