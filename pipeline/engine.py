@@ -47,6 +47,8 @@ class PipelineEngine(StageEngine):
     """
 
     lay_out = staticmethod(lay_out)
+    total_loss: Tensor | None
+    total_additional_losses: dict[str, Tensor] | None
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -57,6 +59,13 @@ class PipelineEngine(StageEngine):
         self._split_activations = self.ds_attn_groups.tensor if self.is_pipe_partitioned else None
         self._split_gradients = self.ds_attn_groups.tensor if self.is_grad_partitioned else None
         self._averages_outputs = True
+
+    def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
+        if self.basic_optimizer is None:
+            raise ValueError(
+                'train_batch needs an optimizer: pass one to initialize, or add "optimizer" to the config'
+            )
+        return super().train_batch(data_iter)
 
     def eval_batch(
         self,
@@ -183,10 +192,6 @@ class PipelineEngine(StageEngine):
             way_out.gradients += self._next.receive_tensors(way_out.entries, self._split_gradients)
 
     def _exec_backward_pass(self, buffer_id: int) -> None:
-        if self.basic_optimizer is None:
-            raise ValueError(
-                'train_batch needs an optimizer: pass one to initialize, or add "optimizer" to the config'
-            )
         work = self._in_flight[buffer_id]
         with self._timed(stock.BACKWARD_MICRO_TIMER), self._timed(stock.BACKWARD_GLOBAL_TIMER):
             zero3.restore_pending_gradients(work.pending_gradients)

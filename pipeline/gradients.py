@@ -92,6 +92,7 @@ class ZeroGradients(Gradients):
         self._close()
 
     def sum_tied(self) -> None:
+        trained = set(self._trained()) if self.held else set()
         for _, parameter, group in self.ties:
             if parameter in self.held:
                 held, self.held[parameter] = self.held[parameter], None
@@ -101,7 +102,8 @@ class ZeroGradients(Gradients):
                     else held.contiguous()
                 )
                 dist.all_reduce(total, group=group)
-                self._give(parameter, total.to(parameter.dtype))
+                if parameter in trained:
+                    self._give(parameter, total.to(parameter.dtype))
 
     def average(self) -> None:
         self._give_zeros_to_unreached()

@@ -54,7 +54,7 @@ def load_layers(engine: Any, folder: str, *, strict: bool) -> None:
     for index, layer in _layers(stage):
         files = stage.ckpt_layer_path_list(folder, index)
         if not files and (layer is not stage.forward_funcs[index] or not strict):
-            continue  # DeepSpeed writes no file for a tied layer's `forward_fn`: its first use has the weights
+            continue  # DeepSpeed writes no file for a tied layer with a `forward_fn`; its other use has one
         if len(files) != model_ranks:
             raise ValueError(
                 f"{folder} has {len(files)} files for layer {stage._local_start + index}, and this model has "

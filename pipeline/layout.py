@@ -57,8 +57,8 @@ def _refuse_inexact(config: Config) -> None:
     autocast = config.get("torch_autocast", {})
     if autocast.get("enabled") and str(autocast.get("dtype")).removeprefix("torch.") != "bfloat16":
         raise ValueError(
-            '"torch_autocast" in float16 cannot be made exact for a PipelineModule: each stage would keep its '
-            'own loss scale. Use "dtype": "bfloat16" there, or "fp16": {"enabled": true} in its place.'
+            '"torch_autocast" in float16 cannot be made exact for a PipelineModule: each stage would '
+            'keep its own loss scale. Use "dtype": "bfloat16" there, or "fp16": {"enabled": true} instead.'
         )
 
 

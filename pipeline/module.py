@@ -92,8 +92,10 @@ def _count_stages(settings: Config, num_stages: int | None, layers: int) -> int:
 
 
 class BuiltModule(StageModule):
+    _layer_specs: list[Any]
+
     def __init__(self, specs: list[Any], recipe: Recipe, **options: Any) -> None:
-        vars(self)["recipe"] = recipe  # DeepSpeed's constructor calls the overrides below
+        self.recipe = recipe  # first: DeepSpeed's constructor calls the overrides below
         super().__init__(specs, **options)
 
     def _partition_layers(self, method: str = "best") -> None:

@@ -105,7 +105,7 @@ class StageModule(deepspeed.PipelineModule):
 
 
 class _Borrower(nn.Module):
-    """Calls a tied layer's `forward_fn` with its parameters gathered, in the forward and the backward pass."""
+    """Calls a tied layer's `forward_fn` with its parameters gathered, forward and backward."""
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         super().__init__()

@@ -39,8 +39,8 @@ class StageEngine(deepspeed.PipelineEngine, _AnyZeroStage):
     def __init__(self, *, model: Any, optimizer: Any, model_parameters: Any, **arguments: Any) -> None:
         config = arguments["config_class"]
         device = torch.device(deepspeed.get_accelerator().current_device_name())
-        ties = vars(self)["_ties"] = find_ties(model)
-        make_copies_equal(ties, device)
+        self._ties = find_ties(model)
+        make_copies_equal(self._ties, device)
         if config.zero_optimization_stage == 3:
             model.lend_parameters()
         dtype = getattr(torch, precision_of(arguments["config"]))
@@ -93,9 +93,9 @@ class StageEngine(deepspeed.PipelineEngine, _AnyZeroStage):
         if custom_load_fn is not None:
             raise ValueError("custom_load_fn is not supported for a PipelineModule")
         layer_files.load_layers(self, self._curr_ckpt_path, strict=strict)
+        make_copies_equal(self._ties, self.device)
         if self.optimizer is not None and hasattr(self.optimizer, "refresh_fp32_params"):
             self.optimizer.refresh_fp32_params()  # until, if at all, the optimizer's own files replace them
-        make_copies_equal(self._ties, self.device)
 
     def load_checkpoint(
         self,
@@ -107,7 +107,7 @@ class StageEngine(deepspeed.PipelineEngine, _AnyZeroStage):
         load_module_only: bool = False,
         custom_load_fn: Any = None,
     ) -> tuple[Any, Any]:
-        """DeepSpeed's. Without the optimizer's state it also loads on other stages, replicas or ZeRO stage."""
+        """Without the optimizer's state, this also loads on other stages, replicas or ZeRO stage."""
         latest = Path(load_dir, "latest")
         name = str(tag) if tag is not None else latest.read_text().strip() if latest.is_file() else None
         saved = None if name is None else layer_files.saved_layout(Path(load_dir, name))
@@ -146,7 +146,7 @@ class StageEngine(deepspeed.PipelineEngine, _AnyZeroStage):
 def _add_placeholders(
     model: nn.Module, optimizer: Any, chosen: Any, dtype: torch.dtype, device: torch.device
 ) -> Any:
-    """Give a parameter that nothing uses to each optimizer group without one to train: ZeRO needs one."""
+    """Give an unused parameter to each optimizer group that has none to train: ZeRO needs one."""
     chosen = list(model.parameters()) if chosen is None else chosen
     if isinstance(optimizer, torch.optim.Optimizer):
         groups = [group["params"] for group in optimizer.param_groups]

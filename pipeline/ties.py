@@ -7,12 +7,12 @@ import torch.distributed as dist
 from deepspeed.pipe import TiedLayerSpec
 from torch import nn
 
-from ds_attn.runtime.parameters import is_sharded, read_parameter, write_parameter
+from ds_attn.runtime.parameters import is_sharded
 
 
 class Tie(NamedTuple):
     name: str
-    parameter: nn.Parameter
+    parameter: Any
     group: Any  # one rank of each stage that holds it
 
 
@@ -41,7 +41,7 @@ def find_ties(module: Any) -> list[Tie]:
             for parameter in (
                 [key] if isinstance(key, nn.Parameter) else module.tied_modules[key].parameters()
             ):
-                parameter.ds_pipe_replicated = module.stage_id != min(stages)  # type: ignore[attr-defined]
+                parameter.ds_pipe_replicated = module.stage_id != min(stages)  # type: ignore[union-attr]
                 ties.append(Tie(names[parameter], parameter, groups[tuple(sorted(stages))]))
     return ties
 
@@ -56,11 +56,7 @@ def make_copies_equal(ties: list[Tie], device: torch.device) -> None:
             raise ValueError(
                 f"the tied parameter {name} is frozen on some stages only: freeze it on all or none"
             )
-        if is_sharded(parameter) and not hasattr(parameter, "_z3_optimizer"):
-            piece = parameter.ds_tensor.to(device)  # type: ignore[attr-defined]
-            dist.broadcast(piece, group=group, group_src=0)
-            parameter.ds_tensor.copy_(piece)  # type: ignore[attr-defined]
-        else:
-            value = read_parameter(parameter).to(device).contiguous()
-            dist.broadcast(value, group=group, group_src=0)
-            write_parameter(parameter, value)
+        held = parameter.ds_tensor if is_sharded(parameter) else parameter.data
+        value = held.to(device).contiguous()
+        dist.broadcast(value, group=group, group_src=0)
+        held.copy_(value)

@@ -30,8 +30,8 @@ def _assert_same(ints: list[int], replicas: Any, device: torch.device) -> None:
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group=replicas)
     if extremes.sum() != 0:
         raise RuntimeError(
-            "the replicas of this stage ran different modules, which ZeRO-3 cannot serve. Run the same modules "
-            "on every replica, or mark the one that chooses with deepspeed.utils.set_z3_leaf_modules."
+            "the replicas of this stage ran different modules, which ZeRO-3 cannot serve. Run the same "
+            "modules on every replica, or mark the one that chooses with deepspeed.utils.set_z3_leaf_modules."
         )
 
 

@@ -49,3 +49,20 @@ def mask_embedding_rows(model):
 
 
 DECODER = Run(decoder(), documents, causal_lm_loss, lr=1.0)
+
+
+def one_row(index, lengths):
+    return packed_batch(lengths, length=sum(lengths), vocab_size=VOCABULARY, seed=index)
+
+
+_ONE_STEP = DECODER.but(zero=3, interval=1, steps=1, accumulation=1)
+MANY_DOCUMENTS = _ONE_STEP.but(
+    stages=1, batch=functools.partial(one_row, lengths=[1] * 5000), after=mask_embedding_rows
+)
+
+
+def phi3_small(head_dim):
+    """Its heads and its pattern, at a length past the 1,024 tokens up to which that is dense."""
+    pattern = {"mode": "local_strided", "block": 64, "local_blocks": 16, "vertical_stride": 8}
+    specs = decoder(32, 32, 8, head_dim=head_dim, scale=1 / head_dim, layers=[{"sparsity": pattern}, {}])
+    return _ONE_STEP.but(specs=specs, batch=functools.partial(one_row, lengths=[1200]))

@@ -137,7 +137,9 @@ def _be_rank(job, rank, world_size, folder, timeout, environment):
         faulthandler.enable(log)
         faulthandler.dump_traceback_later(timeout, exit=True, file=log)
         os.environ.update(environment)
-        multiprocessing.current_process().daemon = False  # or a DataLoader could start no workers
+        # As in a user's process, so that a DataLoader can start its workers.
+        multiprocessing.current_process().daemon = False
+        multiprocessing.set_start_method("fork", force=True)
         if environment["DS_ACCELERATOR"] == "cuda":
             _start_cuda(job, rank, world_size, folder, timeout, environment)
         _join(rank, world_size, folder, timeout)

@@ -1,4 +1,4 @@
-"""One training run, described once and carried out twice: on ranks under an engine, and in a plain process."""
+"""One training run, described once and carried out twice: under an engine, and in a plain process."""
 
 import dataclasses
 import itertools

@@ -82,9 +82,10 @@ class _Segment:
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, settings: Settings) -> None:
         self.fn = fn
         self.settings = settings
-        self.first_arguments = (args, kwargs)
+        self.first_arguments: tuple[Any, ...] = (args, kwargs)
         self.leaves, self.structure = pytree.tree_flatten(self.first_arguments)
-        self.restorers: dict[int, Callable[[Tensor], Tensor]] = {}
+        self.restorers: list[Callable[[Tensor], Tensor]] = []
+        self.sources: dict[int, int] = {}  # a leaf's place among the stored tensors
         self.attention_results: list[tuple[Tensor, Tensor]] = []
         self.under_zero3 = bool(_deepspeed_name("zero.parameter_offload", "FWD_MODULE_STACK"))
         get_tracker = _deepspeed_name("activation_checkpointing.checkpointing", "get_cuda_rng_tracker")
@@ -94,13 +95,19 @@ class _Segment:
     def put_inputs_away(self) -> list[Tensor]:
         """The tensors for torch to save: the stored activations first."""
         stored, others = [], []
+        first_places: dict[Tensor, int] = {}
         for index, leaf in enumerate(self.leaves):
             if not isinstance(leaf, Tensor):
                 continue
             if leaf.is_floating_point() and not isinstance(leaf, torch.nn.Parameter):
-                tensor, self.restorers[index] = self.settings.store.put(leaf)
-                stored.append(tensor)
                 self.leaves[index] = None
+                # One tensor given twice must come back as one: `MultiheadAttention` asks `query is key`.
+                self.sources[index] = first_places.setdefault(leaf, len(stored))
+                if self.sources[index] < len(stored):
+                    continue
+                tensor, restore = self.settings.store.put(leaf)
+                stored.append(tensor)
+                self.restorers.append(restore)
                 if tensor.device != leaf.device:  # torch restores the generators of the devices that it sees
                     others.append(leaf.new_empty(0))
             else:
@@ -110,11 +117,12 @@ class _Segment:
     def __call__(self, *saved: Tensor) -> Any:
         if self.first_arguments:
             args, kwargs = self.first_arguments
-            self.first_arguments = ()  # type: ignore[assignment]
+            self.first_arguments = ()
             return self._run(args, kwargs, self._record_attention, "forward")
+        restored = [restore(tensor) for restore, tensor in zip(self.restorers, saved, strict=False)]
         leaves = list(self.leaves)
-        for (index, restore), tensor in zip(self.restorers.items(), saved, strict=False):
-            leaves[index] = restore(tensor)
+        for index, source in self.sources.items():
+            leaves[index] = restored[source]
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         results = ((out.detach(), lse.detach()) for out, lse in self.attention_results)
         with self._as_in_forward():

@@ -4,6 +4,8 @@ import base64
 import copy
 import difflib
 import json
+import math
+import numbers
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -39,7 +41,26 @@ _SECTIONS: dict[str, dict[str, type]] = {
         "profile": bool,
     },
 }
-_TYPE_NAMES = {int: "a whole number, 0 or more", bool: "true or false", str: "a string"}
+# With another type, these fail deep inside DeepSpeed or count as true.
+_VALUES: dict[str, type] = {
+    "train_batch_size": int,
+    "train_micro_batch_size_per_gpu": int,
+    "gradient_accumulation_steps": int,
+    "gradient_clipping": float,
+    "optimizer.type": str,
+    "optimizer.params.lr": float,
+    "optimizer.params.eps": float,
+    "optimizer.params.weight_decay": float,
+    "zero_optimization.stage": int,
+    "bf16.enabled": bool,
+    "fp16.enabled": bool,
+}
+_TYPE_NAMES = {
+    int: "a whole number, 0 or more",
+    float: "a number, 0 or more",
+    bool: "true or false",
+    str: "a name",
+}
 _NULLABLE = ("number_checkpoints", "use_reentrant")
 # Any top-level key is allowed, so a slip in one of these would drop the setting without a word.
 _TOP_LEVEL = (
@@ -66,25 +87,35 @@ def load_config(source: ConfigSource) -> Config:
     for path, value in _leaves(config):
         if isinstance(value, str) and (word := _WORD_AS_STRING.match(value)):
             raise ValueError(_word_message(path, value, word[1]))
+        if path in _VALUES:
+            _check_value(path, value, _VALUES[path])
+        elif path in ("optimizer", "scheduler", "bf16", "fp16"):
+            raise ValueError(f'config: "{path}" must be an object, not {value!r}')
     for key in config:
         near = difflib.get_close_matches(str(key).strip().lower(), _TOP_LEVEL, n=1, cutoff=0.85)
         if near and key != near[0]:
             raise ValueError(f'config: DeepSpeed would ignore the key "{key}". Did you mean "{near[0]}"?')
     for name, types in _SECTIONS.items():
         _check_section(name, config.get(name, {}), types)
+    if config.get("optimizer") and "type" not in config["optimizer"]:
+        raise ValueError('config: "optimizer.type" is missing, so DeepSpeed would build no optimizer')
     return config
 
 
 def zero_stage_of(config: Config) -> int:
     zero = config.get("zero_optimization", {})
-    return int(zero.get("stage", 0) if isinstance(zero, Mapping) else zero)
+    stage = zero.get("stage", 0) if isinstance(zero, Mapping) else zero
+    if stage not in range(4):
+        raise ValueError(f'config: "zero_optimization.stage" must be 0, 1, 2 or 3, not {stage!r}')
+    return int(stage)
 
 
 def precision_of(config: Config) -> str:
     """The name in torch of the dtype that the model's parameters will have."""
     if config.get("fp16", {}).get("enabled"):
         return "float16"
-    return "bfloat16" if config.get("bf16", config.get("bfloat16", {})).get("enabled") else "float32"
+    bf16: Config = config.get("bf16") or config.get("bfloat16") or {}
+    return "bfloat16" if bf16.get("enabled") else "float32"
 
 
 def _read(source: str | os.PathLike[str]) -> Config:
@@ -144,7 +175,15 @@ def _check_section(name: str, section: Any, types: dict[str, type]) -> None:
             ]
             advice = [*homes, *near, f"The keys are {', '.join(types)}."][0]
             raise ValueError(f'config: "{name}.{key}" is unknown, and DeepSpeed would ignore it. {advice}')
-        if value == "auto" or (value is None and key in _NULLABLE):
-            continue
-        if type(value) is not types[key] or (types[key] is int and value < 0):
-            raise ValueError(f'config: "{name}.{key}" must be {_TYPE_NAMES[types[key]]}, not {value!r}')
+        if value is not None or key not in _NULLABLE:
+            _check_value(f"{name}.{key}", value, types[key])
+
+
+def _check_value(path: str, value: Any, kind: type) -> None:
+    if kind in (int, float):
+        number = isinstance(value, numbers.Integral if kind is int else numbers.Real)
+        fits = number and not isinstance(value, bool) and 0 <= value < math.inf
+    else:
+        fits = isinstance(value, kind) and value != ""
+    if not fits and value != "auto":
+        raise ValueError(f'config: "{path}" must be {_TYPE_NAMES[kind]}, not {value!r}')

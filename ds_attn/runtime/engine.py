@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.fp16.loss_scaler import LossScaleConfig, LossScaleProfile
+from deepspeed.utils.bwc import bwc_tensor_model_parallel_rank
 from torch import Tensor
 
 from .checkpointing import Settings, use_settings
@@ -14,7 +15,7 @@ from .frozen_rows import has_frozen_rows
 from .groups import Groups, rank_in, size_of
 from .internals import replaced
 from .optimizers import ELEMENTWISE, HalfPrecisionOptimizer, clipping_factor, sum_of_squares, torch_adam
-from .parameters import Fragment, set_master_fragment
+from .parameters import Fragment, forget_master, set_master_fragment
 
 # With these, DeepSpeed's own CPU Adam does part of the offloading.
 _NEEDS_CPU_ADAM = (
@@ -41,24 +42,26 @@ class Engine(DeepSpeedEngine):
     """
 
     def __init__(self, *args: Any, setup: Setup, **kwargs: Any) -> None:
-        # Set before Module.__init__, hence directly: DeepSpeed's constructor calls the overrides below.
-        sequence_size = size_of(setup.groups.sequence)
-        vars(self).update(
-            ds_attn_groups=setup.groups,
-            replica_rank=rank_in(setup.groups.data) // sequence_size,
-            replica_count=size_of(setup.groups.data) // sequence_size,
-            _checkpointing=setup.checkpointing,
-        )
+        # First, because DeepSpeed's constructor calls the overrides below.
+        self.ds_attn_groups = setup.groups
+        self.replica_rank = rank_in(setup.groups.data) // size_of(setup.groups.sequence)
+        self.replica_count = size_of(setup.groups.data) // size_of(setup.groups.sequence)
+        self._checkpointing = setup.checkpointing
+        self._destroyed = False
+        self._own_hooks: list[tuple[dict[int, Any], list[int]]] = []
         super().__init__(*args, **kwargs)
         self._link_round_robin_masters()
-        self.module.register_forward_pre_hook(self._before_forward)
+        # Not a bound method: a deep copy of the model would copy the engine with it.
+        self.module.register_forward_pre_hook(lambda *_: self._before_forward())
 
-    def _before_forward(self, *_: Any) -> None:
+    def _before_forward(self) -> None:
         use_settings(self._checkpointing)  # a process may hold several engines
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self._run_users_hooks_first()
 
     def _configure_optimizer(self, client_optimizer: Any, model_parameters: Any) -> None:
+        for parameter in self.module.parameters():
+            forget_master(parameter)
         earlier = {key for parameter in self.module.parameters() for key in _accumulate_hooks(parameter)}
         self._build_optimizer(client_optimizer, model_parameters)
         tables = map(_accumulate_hooks, self.module.parameters())
@@ -69,11 +72,23 @@ class Engine(DeepSpeedEngine):
 
     def _run_users_hooks_first(self) -> None:
         # ZeRO's hooks take the gradient away, so a hook that was added after them would find none.
-        for hooks, own in getattr(self, "_own_hooks", ()):
+        for hooks, own in self._own_hooks:
             if len(hooks) > len(own):
                 for key in own:
                     if key in hooks:
                         hooks[key] = hooks.pop(key)
+
+    def destroy(self) -> None:
+        # The model may go on to another engine, whose links to it a second call, from `__del__`, would cut.
+        if self._destroyed:
+            return
+        self._destroyed = True
+        for hooks, own in self._own_hooks:
+            for key in own:
+                hooks.pop(key, None)
+        super().destroy()
+        for parameter in self.module.parameters():
+            forget_master(parameter)
 
     def _configure_basic_optimizer(self, model_parameters: Any) -> Any:
         zero = self._config.zero_config
@@ -127,7 +142,7 @@ class Engine(DeepSpeedEngine):
         split = getattr(parameter, "tensor_model_parallel", False) or getattr(
             parameter, "model_parallel", False
         )
-        return bool(split) or rank_in(self.ds_attn_groups.tensor) == 0
+        return bool(split) or self.mp_world_size == 1 or bwc_tensor_model_parallel_rank(self.mpu) == 0
 
     def _unsharded_gradient_norm(self) -> Tensor:
         gradients = [
@@ -141,7 +156,7 @@ class Engine(DeepSpeedEngine):
         return total.sqrt().float()
 
     def clip_fp32_gradients(self) -> None:
-        if self.has_moe_layers or self.autotp_size() > 1:
+        if self.has_moe_layers:
             super().clip_fp32_gradients()
             return
         self._global_grad_norm = self._unsharded_gradient_norm()

@@ -40,8 +40,9 @@ def make_topology(stages: int, tensor_size: int) -> Any:
     world = dist.get_world_size()
     if stages < 1 or world % (stages * tensor_size):
         raise ValueError(
-            f'{stages} stages ("pipeline.stages") × {tensor_size} model ranks ("ds_attn.tensor_parallel_size") '
-            f"must divide the number of ranks, which is {world}. Launch a multiple of {stages * tensor_size}."
+            f'{stages} stages ("pipeline.stages") × {tensor_size} model ranks '
+            f'("ds_attn.tensor_parallel_size") must divide the number of ranks, which is {world}. '
+            f"Launch a multiple of {stages * tensor_size}."
         )
     replicas = world // (stages * tensor_size)
     if tensor_size == 1:

@@ -1,6 +1,7 @@
 """Hands the JSON section and the process groups to the layers that take them."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,9 +33,20 @@ def our_parameters(model: nn.Module) -> list[nn.Parameter]:
 def share_between_model_ranks(
     parameters: Iterable[nn.Parameter], groups: Groups, device: torch.device
 ) -> None:
-    """Give every model rank the first one's weights, however each was seeded, before they take their slices."""
+    """Give every model rank the first one's weights and random state, however each was seeded.
+
+    They compute the same between the layers that are split, dropout included.
+    """
     if groups.tensor is None:
         return
+    states: list[Any] = [
+        torch.get_rng_state(),
+        torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    ]
+    dist.broadcast_object_list(states, group=groups.tensor, group_src=0)
+    torch.set_rng_state(states[0])
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(states[1], device)
     for parameter in parameters:
         if getattr(parameter, "tensor_model_parallel", False):
             continue

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch import Tensor
 
@@ -21,6 +22,17 @@ ELEMENTWISE = (
     torch.optim.RMSprop,
 )
 _ADAM_KEYS = {"lr", "betas", "eps", "weight_decay", "amsgrad"}
+
+
+def optimizer_type(name: str) -> str:
+    """A config's "optimizer.type" as DeepSpeed wants it spelt. It knows torch's only in their own case."""
+    in_torch = (kind for kind, value in vars(torch.optim).items() if isinstance(value, type))
+    known = {kind.lower(): kind for kind in (*DEEPSPEED_OPTIMIZERS, *in_torch) if kind != "Optimizer"}
+    if name.strip().lower() not in known:
+        raise ValueError(
+            f'config: "optimizer.type" is {name!r}, but must be one of {", ".join(known.values())}'
+        )
+    return known[name.strip().lower()]
 
 
 def torch_adam(name: str, settings: Mapping[str, Any], parameters: Iterable[Any]) -> Any:

@@ -34,7 +34,7 @@ def full_shape(parameter: Any) -> torch.Size:
 
 
 def master_fragment(parameter: Any) -> Fragment | None:
-    """This rank's part of the copy that the optimizer updates; None if it has no part, or there is no copy."""
+    """This rank's part of the copy that the optimizer updates; None without a part or a copy."""
     if hasattr(parameter, "_ds_attn_fragment"):
         return parameter._ds_attn_fragment
     if (optimizer := _zero3_owner(parameter)) is not None:
@@ -49,6 +49,12 @@ def master_fragment(parameter: Any) -> Fragment | None:
 
 def set_master_fragment(parameter: Any, fragment: Fragment | None) -> None:
     parameter._ds_attn_fragment = fragment
+
+
+def forget_master(parameter: Tensor) -> None:
+    """Drop the links to the master of an engine that is no longer this parameter's."""
+    for link in ("_ds_attn_fragment", "_hp_mapping", "_dp_group"):
+        vars(parameter).pop(link, None)
 
 
 @torch.no_grad()

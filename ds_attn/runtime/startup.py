@@ -21,6 +21,7 @@ from .engine import Engine, Setup
 from .groups import Groups, make_groups, make_topology, size_of
 from .internals import replaced, warn_if_untested
 from .layers import configure_layers, our_parameters, share_between_model_ranks
+from .optimizers import optimizer_type
 from .parameters import full_shape
 from .section import Section, number_layers, parse_section
 
@@ -128,6 +129,13 @@ def _complete(settings: Config, model: nn.Module, optimizer: Any, lr_scheduler: 
         known["scheduler.params.warmup_max_lr"] = optimizer.defaults.get("lr", "auto")
     known |= _precision_of_model(settings, model)
     resolve_auto(settings, known)
+    if optimizer is None and settings.get("optimizer"):
+        settings["optimizer"]["type"] = optimizer_type(settings["optimizer"]["type"])
+    accumulation = str(settings.get("data_types", {}).get("grad_accum_dtype"))
+    if "32" in accumulation and precision_of(settings) != "float32" and zero_stage_of(settings) == 0:
+        raise ValueError(
+            '"data_types.grad_accum_dtype" in fp32 needs "zero_optimization": {"stage": 1} or above'
+        )
     settings.setdefault("zero_force_ds_cpu_optimizer", False)
     if "steps_per_print" not in settings:  # nobody reads the timer that waits for the GPU on each micro-batch
         settings.setdefault("timers", {"throughput": {"synchronized": False}})

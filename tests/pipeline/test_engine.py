@@ -181,3 +181,20 @@ def per_token(logits, _labels):
 def test_misuse_is_named(changes, message):
     with pytest.raises(RankFailure, match=message):
         run_ranks(2, on_rank, BASIC.but(stages=1, **changes))
+
+
+def evaluate_without_an_optimizer(run):
+    config = {key: value for key, value in run.json().items() if key != "optimizer"}
+    engine, *_ = ds_attn.initialize(model=build(run), config=config)
+    loss = float(engine.eval_batch(iter([run.batch(0)])))
+    with pytest.raises(ValueError, match="needs an optimizer"):
+        engine.train_batch(iter([run.batch(0)]))
+    return loss
+
+
+@pytest.mark.parametrize("modes", [{"zero": 3}, {"precision": "bf16"}])
+def test_evaluation_needs_no_optimizer(modes):
+    inputs, labels = TIED.batch(0)
+    want = TIED.loss(seed_weights(PlainPipeline(TIED.specs()))(inputs), labels).item()
+    losses = run_ranks(2, evaluate_without_an_optimizer, TIED.but(accumulation=1, **modes))
+    assert losses == pytest.approx([want] * 2, rel=0.01)

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.decoder_runs import CHECKPOINTING, DECODER, decoder, documents, mask_embedding_rows
+from tests.decoder_runs import CHECKPOINTING, DECODER, MANY_DOCUMENTS, decoder, documents, mask_embedding_rows
 from tests.runs import assert_exact
 
 pytestmark = [pytest.mark.gpu, pytest.mark.distributed]
@@ -36,3 +36,8 @@ def test_two_stages_and_two_model_ranks_with_partitioned_activations_in_host_mem
 @pytest.mark.parametrize(("zero", "offload"), [(0, False), (2, True)])
 def test_fp16_with_loss_scaling(zero, offload):
     assert_exact(ON_GPU.but(precision="fp16", zero=zero, offload=offload, config={"ds_attn": CUDA}))
+
+
+def test_5000_one_token_documents_at_32_heads_of_128_under_zero3():
+    run = MANY_DOCUMENTS.but(specs=decoder(32, 32, 32, head_dim=128), precision="bf16", gpu=True)
+    assert_exact(run.but(config={"ds_attn": CUDA}))

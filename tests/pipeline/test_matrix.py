@@ -6,7 +6,15 @@ import itertools
 import pytest
 import torch
 
-from tests.decoder_runs import CHECKPOINTING, DECODER, VOCABULARY, decoder, documents, mask_embedding_rows
+from tests.decoder_runs import (
+    CHECKPOINTING,
+    DECODER,
+    MANY_DOCUMENTS,
+    VOCABULARY,
+    decoder,
+    mask_embedding_rows,
+    phi3_small,
+)
 from tests.nn.naive import packed_batch
 from tests.runs import assert_exact
 
@@ -68,24 +76,13 @@ def test_stages_zero3_partitioned_activations_and_a_hook_at_once():
     assert_exact(run_of("partitioned", hook=True, tied=True, replicas=2, model_ranks=2, zero=3, clip=0.1))
 
 
-def one_token_documents(index):
-    return packed_batch([1] * 5000, length=5000, vocab_size=VOCABULARY, seed=index)
-
-
 def test_5000_one_token_documents_under_zero3_with_checkpointing_and_a_hook():
-    run = run_of("non-reentrant", hook=True, tied=False, replicas=2, zero=3, steps=1, accumulation=1)
-    assert_exact(run.but(stages=1, batch=one_token_documents))
-
-
-# Phi-3-small's pattern. Blocks of 16 and a reach of 4 make it sparse at a length that a CPU trains quickly.
-PHI3_SMALL = {"mode": "local_strided", "block": 16, "local_blocks": 4, "vertical_stride": 8}
+    assert_exact(MANY_DOCUMENTS.but(replicas=2))
 
 
 @pytest.mark.parametrize("checkpointing", ["reentrant", "non-reentrant"])
-def test_block_sparse_layers_under_zero3(checkpointing):
-    specs = decoder(64, 8, 2, scale=1 / 8, layers=[{"sparsity": PHI3_SMALL}, {}])
-    run = DECODER.but(specs=specs, batch=functools.partial(documents, lengths=(200,)), zero=3, replicas=2)
-    assert_exact(run.but(**CHECKPOINTING[checkpointing]))
+def test_phi3_smalls_block_sparse_layers_under_zero3(checkpointing):
+    assert_exact(phi3_small(head_dim=4).but(**CHECKPOINTING[checkpointing]))
 
 
 def few_labels(index):

@@ -33,6 +33,8 @@ def test_a_model_that_is_sharded_as_it_is_built_trains_exactly():
     )
     assert_exact(run, train_built)
     assert_exact(run.but(stages=2, model_ranks=1, precision="bf16"), train_built)
+    in_host_memory = {"zero_optimization": {"offload_param": {"device": "cpu"}}}
+    assert_exact(run.but(stages=2, model_ranks=1, offload=True, config=in_host_memory), train_built)
 
 
 def first_weights(run):
@@ -101,6 +103,7 @@ def refusals(run):
     with pytest.raises(ValueError, match="from 1 to the 6 layers, not 7"):
         built(run.but(stages=7))
     refused(r'"zero_optimization\.stage" differs', built(run.but(zero=3)))
+    refused('grad_accum_dtype.*"stage": 1', bf16={"enabled": True}, data_types={"grad_accum_dtype": "fp32"})
     refused("must divide the number of ranks", ds_attn={"tensor_parallel_size": 2})
     refused(r'"ds_attn\.sequence_parallel_size" is 2', ds_attn={"sequence_parallel_size": 2})
     refused(

@@ -116,6 +116,13 @@ def test_nested_checkpoints_and_a_second_backward_pass(configure):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def test_one_tensor_given_twice_is_stored_and_restored_as_one(configure):
+    configure(CONTIGUOUS)
+    layer, hidden = nn.MultiheadAttention(4, 2), torch.randn(3, 4, requires_grad=True)
+    outputs = (call(layer, hidden, hidden, hidden)[0] for call in (directly, ds_attn.checkpoint))
+    torch.testing.assert_close(*(torch.autograd.grad(output.sum(), hidden) for output in outputs))
+
+
 def test_an_input_that_changes_before_the_backward_pass_is_an_error(configure):
     configure({})
     hidden, positions = torch.ones(3, requires_grad=True), torch.arange(3)
@@ -147,7 +154,8 @@ def odd_tokens(index):
 
 @pytest.mark.distributed
 @pytest.mark.parametrize(
-    ("stages", "zero", "section"), [(2, 0, "partition"), (1, 3, "everything"), (0, 2, "contiguous")]
+    ("stages", "zero", "section"),
+    [(2, 0, "partition"), (1, 3, "everything"), (0, 2, "contiguous"), (2, 1, "cpu")],
 )
 def test_partitioning_over_two_model_ranks(stages, zero, section):
     run = BASIC.but(

@@ -18,33 +18,36 @@ from ds_attn.runtime.internals import TESTED_VERSIONS, warn_if_untested
 NAMES = {
     "comm.torch": "build_shm_op",
     "runtime.engine": """
-        _config _configure_basic_optimizer _configure_fp16_optimizer _configure_optimizer _curr_ckpt_path
-        _do_optimizer_sanity_check _global_grad_norm _take_model_step BFLOAT16 DDP_BFLOAT16 ZERO_OPTIMIZATION
-        clip_fp32_gradients basic_optimizer checkpoint_engine""",
+        _config _configure_basic_optimizer _configure_fp16_optimizer _configure_optimizer
+        _curr_ckpt_path _do_optimizer_sanity_check _global_grad_norm _take_model_step BFLOAT16
+        DDP_BFLOAT16 ZERO_OPTIMIZATION clip_fp32_gradients basic_optimizer checkpoint_engine""",
     "runtime.pipe.engine": """
         _INSTRUCTION_MAP _compute_loss _exec_backward_pass _exec_forward_pass _exec_load_micro_batch
-        _exec_recv_activations _exec_recv_grads _exec_reduce_grads _exec_reduce_tied_grads _exec_schedule
-        _exec_send_activations _exec_send_grads _force_grad_boundary _next_batch eval_return_logits
-        fwd_outputs total_loss total_additional_losses is_pipe_partitioned is_grad_partitioned""",
+        _exec_recv_activations _exec_recv_grads _exec_reduce_grads _exec_reduce_tied_grads
+        _exec_schedule _exec_send_activations _exec_send_grads _force_grad_boundary _next_batch
+        eval_return_logits fwd_outputs total_loss total_additional_losses is_pipe_partitioned
+        is_grad_partitioned""",
     "runtime.pipe.module": """
         _build _grid _index_tied_modules _is_checkpointable _layer_specs _local_start _local_stop
         _partition_layers _set_bounds _synchronize_tied_weights _topo forward_funcs ds_pipe_replicated""",
     "runtime.base_optimizer": "clear_backward_seen_flag backward_prologue backward_epilogue",
     "runtime.fp16.unfused_optimizer": "_update_scale fp16_groups fp32_groups initialize_optimizer_states",
     "runtime.zero.stage_1_and_2": """
-        _get_preflattened_grad_partition _zero_padding check_overflow ds_grad_is_ready averaged_gradients bit16_groups norm_for_param_grads params_in_partition process_gradients
-        overlapping_partition_gradients_reduce_epilogue real_dp_process_group reduce_gradients scaled_global_norm
-        setup_buckets single_partition_of_fp32_groups""",
+        _get_preflattened_grad_partition _zero_padding check_overflow ds_grad_is_ready
+        averaged_gradients bit16_groups norm_for_param_grads params_in_partition process_gradients
+        overlapping_partition_gradients_reduce_epilogue real_dp_process_group reduce_gradients
+        scaled_global_norm setup_buckets single_partition_of_fp32_groups""",
     "runtime.zero.stage3": """
         _get_norm_groups _z3_optimizer assert_ints_same_as_other_ranks averaged_gradients fp16_groups
         fp32_partitioned_groups_flat get_full_hp_param get_param_id grad_position micro_step_id
         norm_for_param_grads reduce_ready_partitions_and_remove_grads set_local_hp_param""",
     "runtime.zero.parameter_offload": "FWD_MODULE_STACK ds_grads_remaining",
-    "runtime.zero.partitioned_param_coordinator": "assert_ints_same_as_other_ranks update_recompute_parameters",
+    "runtime.zero.partitioned_param_coordinator": """
+        assert_ints_same_as_other_ranks update_recompute_parameters""",
     "runtime.zero.partition_parameters": "ds_numel ds_process_group ds_shape ds_tensor",
     "utils.mixed_precision_linkage": "_dp_group _hp_mapping",
 }
-ONLY_IN_SOME_VERSIONS = {"_can_copy_back_from_cpu_adam"}
+ONLY_IN_SOME_VERSIONS = {"_can_copy_back_from_cpu_adam", "_destroyed"}
 OTHERS = {"_parameters", "_modules", "_make", "_exit"}
 
 

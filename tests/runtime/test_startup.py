@@ -1,6 +1,7 @@
 """`ds_attn.initialize`, and its engine for models without stages."""
 
 import argparse
+import copy
 import inspect
 import json
 
@@ -147,3 +148,32 @@ def trained_sinks(run, how):
 def test_parameters_that_the_section_adds_are_trained(how):
     run = DECODER.but(stages=1, config={"ds_attn": {"sinks": True}})
     assert run_ranks(1, trained_sinks, run, how) == [[True, True]]
+
+
+def reuse_the_model(run):
+    model = build(run)
+    with pytest.raises(ValueError, match=r"""\"optimizer\.type" is 'SDG'.*SGD"""):
+        start(run.but(config={"optimizer": {"type": "SDG"}}), model)
+    start(run, model).destroy()
+    engine = start(run.but(config={"optimizer": {"type": "sgd"}}), model)
+    if not run.stages:
+        assert copy.deepcopy(model).calls[0] is not model.calls[0]
+    return train(run, engine)
+
+
+@pytest.mark.distributed
+@pytest.mark.parametrize("modes", [{"zero": 2}, {"stages": 0}])
+def test_a_model_can_be_copied_and_given_to_a_second_engine(modes):
+    assert_exact(TIED.but(**modes), reuse_the_model)
+
+
+def draw_after_start(run):
+    torch.manual_seed(torch.distributed.get_rank())
+    start(run)
+    return torch.rand(1).item()
+
+
+@pytest.mark.distributed
+def test_model_ranks_draw_the_same_dropout_and_replicas_do_not():
+    first, beside_it, other, beside_that = run_ranks(4, draw_after_start, BASIC.but(stages=1, model_ranks=2))
+    assert first == beside_it != other == beside_that
