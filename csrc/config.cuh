@@ -12,7 +12,6 @@ constexpr bool BF16 = DS_BF16;
 constexpr int DIM = DS_DIM;                // the head size, rounded up to whole panels
 constexpr int WARPGROUPS = DS_WARPGROUPS;  // that compute; one more loads
 constexpr int STEP = DS_STEP;              // columns that stream past the resident rows at a time
-constexpr bool FUSED = DS_FUSED;                // whether the dK/dV kernel also accumulates dQ
 constexpr bool SOFTCAP = DS_SOFTCAP;
 constexpr bool ALIBI = DS_ALIBI;
 constexpr bool DROPOUT = DS_DROPOUT;
@@ -31,5 +30,3 @@ constexpr int TILE_BYTES = 224 * 1024;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LN_2 = 0.6931471805599453f;
 #define INFINITY __int_as_float(0x7f800000)
-
-__host__ __device__ constexpr int at_most(int value, int limit) { return value < limit ? value : limit; }

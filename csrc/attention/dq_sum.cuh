@@ -7,28 +7,31 @@
 #include "attention/arguments.cuh"
 #include "tile/ragged.cuh"
 
-constexpr int SUM_ROW_BYTES = PANEL * sizeof(float);
-
 DEVICE float* dq_sum_row(const Call& call, int batch, int head, int panel, int token) {
   return call.dq_sum + (((int64_t(batch) * call.heads + head) * PANELS + panel) * call.q_len + token) * PANEL;
 }
 
 DEVICE int chunk_offset(int token, int chunk) { return ((chunk & 3) ^ (token & 3)) * 8 + (chunk & 4) * 8; }
 
-// Adds a warp's rows, through WARP_ROWS * SUM_ROW_BYTES bytes of shared memory.
-DEVICE void add_to_dq_sum(const Fragment<PANEL>& dq, void* staging, Rows rows, int panel, const Call& call) {
-  const int token = rows.start + rows.first;
-  float* first = static_cast<float*>(staging) + row_in_warp(0) * PANEL + column_at(0);
-  wait_until_stores_are_read();
-  UNROLL for (int i = 0; i < dq.SIZE; i += 2) {
-    float* pair = first + chunk_offset(token + row_in_warp(0), i / 4) + half_of(i) * 8 * PANEL;
-    *reinterpret_cast<float2*>(pair) = {dq[i], dq[i + 1]};
+// A warp's rows of one panel, on their way to the sum.
+struct alignas(128) StagedRows {
+  float values[WARP_ROWS][PANEL];
+
+  DEVICE void write(const Fragment<PANEL>& dq, Rows rows) {
+    const int token = rows.start + rows.first + row_in_warp(0);
+    wait_until_stores_are_read();
+    UNROLL for (int i = 0; i < dq.SIZE; i += 2) {
+      float& pair = values[row_in_warp(half_of(i))][chunk_offset(token, i / 4) + column_at(0)];
+      reinterpret_cast<float2&>(pair) = {dq[i], dq[i + 1]};
+    }
   }
-  fence_async_proxy();
-  __syncwarp();
-  const int count = min(rows.length - rows.first, WARP_ROWS);
-  if (count > 0 && !(DS_TUNE & 8) && elected()) {
-    bulk_add(dq_sum_row(call, rows.batch, rows.head, panel, token), shared_address(staging), count * SUM_ROW_BYTES);
-    commit_stores();
+
+  DEVICE void add_to_sum(Rows rows, int panel, const Call& call) const {
+    const int count = min(rows.length - rows.first, WARP_ROWS);
+    if (count > 0 && elected()) {
+      float* sum = dq_sum_row(call, rows.batch, rows.head, panel, rows.start + rows.first);
+      bulk_add(sum, shared_address(this), count * sizeof(values[0]));
+      commit_stores();
+    }
   }
-}
+};

@@ -18,29 +18,27 @@ struct QueryStatistics {
   }
 };
 
-// Turns raw scores into the factors of dS (P, times the cap's derivative), and returns the weights that
-// multiplied V. `lse_log2(i)` gives the value for element i.
-template <RowsAre ROWS, typename PerElement>
-DEVICE Packed<STEP> recompute_weights(Fragment<STEP>& scores, const Scores<ROWS>& rules, ElementMask kept,
-                                      PerElement lse_log2) {
-  rules.cap_and_mask(scores);
-  const auto bias = rules.bias();
-  Fragment<STEP> weights;
-  UNROLL for (int i = 0; i < scores.SIZE; ++i) {
-    const float probability = fast_exp2(fmaf(bias.added_to(scores[i], i), rules.call.unit_log2, -lse_log2(i)));
-    weights[i] = kept[i] ? probability : 0.f;
-    scores[i] = probability * rules.cap_slope(scores[i]);
-  }
-  return weights.packed();
-}
+// One step's arithmetic, for a fragment's element i.
+template <RowsAre ROWS>
+struct Derivative {
+  const Call& call;
+  const typename Scores<ROWS>::Bias bias;
+  const ElementMask kept;
 
-// dS, not yet multiplied by the scale.
-template <typename PerElement>
-DEVICE Packed<STEP> score_gradient(const Fragment<STEP>& factors, Fragment<STEP>& dp, ElementMask kept,
-                                   const Call& call, PerElement delta) {
-  UNROLL for (int i = 0; i < dp.SIZE; ++i) {
-    if (DROPOUT) dp[i] = kept[i] ? dp[i] * call.keep_scale : 0.f;
-    dp[i] = factors[i] * (dp[i] - delta(i));
+  DEVICE Derivative(const Scores<ROWS>& rules, ElementMask kept) : call(rules.call), bias(rules.bias()), kept(kept) {}
+
+  // Turns a capped and masked score into the factor of dS: P, times the cap's derivative.
+  // Returns the weight that multiplied V.
+  DEVICE float recompute(float& score, int i, float lse_log2) const {
+    const float probability = fast_exp2(fmaf(bias.added_to(score, i), call.unit_log2, -lse_log2));
+    // Saturation makes the derivative 0 for a hidden score.
+    score = SOFTCAP ? probability * __saturatef(1.f - score * score) : probability;
+    return kept[i] ? probability : 0.f;
   }
-  return dp.packed();
-}
+
+  // dS, not yet multiplied by the scale.
+  DEVICE float score_gradient(float factor, float dp, int i, float delta) const {
+    if (DROPOUT) dp = kept[i] ? dp * call.keep_scale : 0.f;
+    return factor * (dp - delta);
+  }
+};

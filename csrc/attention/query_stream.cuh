@@ -3,37 +3,48 @@
 #pragma once
 #include "attention/scheduler.cuh"
 
-using QueryTile = SharedTile<STEP>;
-
 struct Tensors {
   Ragged k, v, q, dout, dk, dv;
+};
+
+template <int SLABS>
+struct KeyTiles {
+  Slab k[SLABS], v[SLABS];
+};
+
+struct QueryTiles {
+  SharedTile<STEP> q, dout;
 };
 
 // One value a column, in an order that puts those of a thread side by side.
 struct alignas(16) ColumnValues {
   float values[STEP];
 
-  DEVICE float& of_column(int column) {
-    return values[column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2];
+  DEVICE float* place(int column) {
+    return &values[column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2];
   }
 
-  DEVICE float of_element(int i) const {
-    const float4 four = reinterpret_cast<const float4*>(values)[place_of(i) / 4 * 4 + lane_index() % 4];
-    const int place = place_of(i) % 4;
-    return place == 0 ? four.x : place == 1 ? four.y : place == 2 ? four.z : four.w;
+  struct OfThread {
+    float4 fours[STEP / 16];
+
+    // The value for a fragment's element i.
+    DEVICE float operator()(int i) const {
+      const float4& four = fours[place_of(i) / 4];
+      const int place = place_of(i) % 4;
+      return place == 0 ? four.x : place == 1 ? four.y : place == 2 ? four.z : four.w;
+    }
+  };
+
+  DEVICE OfThread read() const {
+    OfThread mine;
+    UNROLL for (int block = 0; block < STEP / 16; ++block) {
+      mine.fours[block] = reinterpret_cast<const float4*>(values)[block * 4 + lane_index() % 4];
+    }
+    return mine;
   }
 };
 
-template <int KEY_SLABS, int KV_SLOTS>
-struct KeyTiles {
-  Slab k[KV_SLOTS][KEY_SLABS], v[KV_SLOTS][KEY_SLABS];
-};
-
-template <int SLOTS>
-struct QueryTiles {
-  QueryTile q[SLOTS], dout[SLOTS];
-};
-
+// What goes with the tiles of both rings.
 template <int KV_SLOTS, int SLOTS>
 struct StreamState {
   ColumnValues lse_log2[SLOTS], delta[SLOTS];
@@ -45,42 +56,48 @@ struct StreamState {
     kv_barriers.init();
     barriers.init(1 + 32);  // TMA's bytes, and each lane's statistics
   }
+
+  // TMA cannot start at any float, and a document can.
+  DEVICE void load_statistics(int slot, const Step& step, const Tile& tile, const Call& call) {
+    const int column = step.column + lane_index(), columns_left = tile.columns - column;
+    const int64_t from = call.row_index(tile.batch, step.head, tile.column_start + column);
+    UNROLL for (int i = 0; i < STEP; i += 32) {
+      copy_word(lse_log2[slot].place(lane_index()) + i, call.lse_log2 + from + i, i < columns_left);
+      copy_word(delta[slot].place(lane_index()) + i, call.delta + from + i, i < columns_left);
+    }
+    barriers.full[slot].arrive_after_copies();
+  }
 };
 
 template <typename Shared>
-DEVICE void load_query_stream(Shared& shared, const Tensors& tensors, const Schedule& schedule, const Call& call) {
+DEVICE void load(Shared& shared, const Tensors& tensors, const Schedule& schedule, const Call& call) {
+  constexpr int KEY_SLABS = sizeof(shared.keys[0].k) / sizeof(Slab);
   Ring kv_ring(shared.stream.kv_barriers);
   Ring ring(shared.stream.barriers);
   claim_items<KEYS>(shared.queue, schedule, call, [&](const Work& work, Walk<KEYS>& walk) {
     if (elected()) {
-      work.prefetch_rows(tensors.k, schedule, Shared::KEY_SLABS);
-      work.prefetch_rows(tensors.v, schedule, Shared::KEY_SLABS);
+      work.prefetch_rows(tensors.k, schedule, KEY_SLABS);
+      work.prefetch_rows(tensors.v, schedule, KEY_SLABS);
     }
     for (int index = 0; index < work.steps; ++index) {
       const Step step = walk.next(work, schedule, call);
       const int slot = ring.next_empty();
       if (elected()) {
         shared.stream.steps[slot] = step;
-        ring.full(slot).arrive_expecting(2 * sizeof(QueryTile));
+        ring.full(slot).arrive_expecting(sizeof(QueryTiles));
         const Rows queries = work.columns_from(step.column, step.head);
-        tensors.q.load(shared.queries.q[slot], queries, ring.full(slot));
-        tensors.dout.load(shared.queries.dout[slot], queries, ring.full(slot));
+        tensors.q.load(shared.queries[slot].q, queries, ring.full(slot));
+        tensors.dout.load(shared.queries[slot].dout, queries, ring.full(slot));
       }
-      const int column = step.column + lane_index(), columns_left = work.tile.columns - column;
-      const int64_t from = call.row_index(work.tile.batch, step.head, work.tile.column_start + column);
-      UNROLL for (int i = 0; i < STEP; i += 32) {
-        copy_word(&shared.stream.lse_log2[slot].of_column(lane_index()) + i, call.lse_log2 + from + i, i < columns_left);
-        copy_word(&shared.stream.delta[slot].of_column(lane_index()) + i, call.delta + from + i, i < columns_left);
-      }
-      ring.full(slot).arrive_after_copies();
+      shared.stream.load_statistics(slot, step, work.tile, call);
 
       // The first queries need not wait for the previous item to let go of K and V.
       if (index == 0) {
         const int kv_slot = kv_ring.next_empty();
         if (elected()) {
-          kv_ring.full(kv_slot).arrive_expecting(2 * sizeof(shared.keys.k[0]));
-          work.load_rows(shared.keys.k[kv_slot], tensors.k, schedule, kv_ring.full(kv_slot));
-          work.load_rows(shared.keys.v[kv_slot], tensors.v, schedule, kv_ring.full(kv_slot));
+          kv_ring.full(kv_slot).arrive_expecting(sizeof(shared.keys[0]));
+          work.load_rows(shared.keys[kv_slot].k, tensors.k, schedule, kv_ring.full(kv_slot));
+          work.load_rows(shared.keys[kv_slot].v, tensors.v, schedule, kv_ring.full(kv_slot));
         }
       }
     }

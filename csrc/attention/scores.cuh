@@ -30,9 +30,6 @@ struct Scores {
     }
   }
 
-  // The derivative of the cap at a capped score. Saturation makes it 0 for a hidden one.
-  DEVICE static float cap_slope(float score) { return SOFTCAP ? __saturatef(1.f - score * score) : 1.f; }
-
   struct Bias {
     float slope, distance;  // the distance of the thread's first element from the diagonal
 

@@ -58,26 +58,3 @@ DEVICE void for_each_item(WorkQueue& queue, Compute compute) {
   }
   wait_until_stores_are_read();
 }
-
-// Gives the block's warps their roles: `load()` in one, and `compute(warp)` in WARPS others.
-template <typename Shared, typename Load, typename Compute>
-DEVICE void specialise_warps(Load load, Compute compute) {
-  static_assert(sizeof(Shared) <= DS_SHARED_BYTES);
-  extern __shared__ __align__(1024) char memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x == 0) {
-    shared.queue.barriers.init();
-    shared.init();
-    fence_async_proxy();
-  }
-  __syncthreads();
-
-  const int warp = uniform(threadIdx.x / 32);
-  if (warp >= WARPS) {
-    shrink_registers<WARPGROUPS == 2 ? DS_LOADER_REGISTERS : 32>();
-    if (warp == WARPS) load(shared);
-  } else {
-    grow_registers<WARPGROUPS == 2 ? (504 - DS_LOADER_REGISTERS) / 2 : 160>();
-    compute(shared, warp);
-  }
-}

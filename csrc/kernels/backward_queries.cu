@@ -1,32 +1,32 @@
-// dQ = dS K, without atomics. Q and dO are resident; V and K stream past through one ring.
+// dQ = dS K, without atomics. Q and dO are resident; K and V stream past through one ring.
 // It runs before the dK/dV kernel, for which it saves each query's statistics.
 #include "attention/gradient.cuh"
-#include "attention/scheduler.cuh"
+#include "attention/key_stream.cuh"
+#include "attention/roles.cuh"
 #include "tile/mma.cuh"
 #include "tile/turns.cuh"
 
-using KeyTile = SharedTile<STEP>;
-using Slabs = Slab[WARPGROUPS];
+constexpr int Q_SLOTS = DIM == 64 ? 2 : 1;
+constexpr int SLOTS = ring_slots(2 * Q_SLOTS);
+static_assert(STEP >= SLAB_ROWS, "the forward output passes through the ring");
 
-constexpr int RESIDENT_SLOTS = DIM > 128 || (DS_TUNE & 4) ? 1 : 2;
-constexpr int SLOTS = at_most((TILE_BYTES - 2 * RESIDENT_SLOTS * sizeof(Slabs)) / sizeof(KeyTile), 16);
-static_assert(STEP >= SLAB_ROWS && SLOTS >= WARPGROUPS, "the forward output passes through the ring");
+// It is fastest to start S before dP, and the first step before the statistics. But a short ring
+// cannot hold the tiles for that long.
+constexpr bool SHORT_RING = SLOTS < WARPGROUPS + 2;
 
 struct Shared {
-  Slabs q[RESIDENT_SLOTS];  // dQ goes out through it too
-  Slabs dout[RESIDENT_SLOTS];
-  KeyTile streamed[SLOTS];
-  Step steps[SLOTS];
-  RingBarriers<RESIDENT_SLOTS> resident_barriers;
-  RingBarriers<SLOTS> stream_barriers;
+  Slabs q[Q_SLOTS + STAGED];  // the last one stages dQ
+  Slabs dout[Q_SLOTS];
+  KeyStream<SLOTS> stream;
+  RingBarriers<Q_SLOTS> q_barriers;
   WorkQueue queue;
 
   DEVICE void init() {
-    resident_barriers.init();
-    stream_barriers.init();
+    q_barriers.init();
+    stream.barriers.init();
   }
 
-  DEVICE Slab& out(int slot) { return reinterpret_cast<Slab&>(streamed[slot]); }
+  DEVICE Slab& out(int slot) { return reinterpret_cast<Slab&>(stream.tiles[slot]); }
 };
 
 struct Tensors {
@@ -34,10 +34,10 @@ struct Tensors {
 };
 
 DEVICE void load(Shared& shared, const Tensors& tensors, const Schedule& schedule, const Call& call) {
-  Ring resident(shared.resident_barriers);
-  Ring ring(shared.stream_barriers);
+  Ring q_ring(shared.q_barriers);
+  Ring ring(shared.stream.barriers);
   claim_items<QUERIES>(shared.queue, schedule, call, [&](const Work& work, Walk<QUERIES>& walk) {
-    if (RESIDENT_SLOTS == 1 && elected()) {
+    if (Q_SLOTS == 1 && elected()) {
       work.prefetch_rows(tensors.q, schedule);
       work.prefetch_rows(tensors.dout, schedule);
     }
@@ -48,157 +48,130 @@ DEVICE void load(Shared& shared, const Tensors& tensors, const Schedule& schedul
         tensors.out.load(shared.out(slot), work.rows_of(4 * slab, schedule), ring.full(slot));
       }
     }
-    const int place = resident.next_empty();
+    const int q_slot = q_ring.next_empty();
     if (elected()) {
-      resident.full(place).arrive_expecting(2 * sizeof(Slabs));
-      work.load_rows(shared.dout[place], tensors.dout, schedule, resident.full(place));
-      work.load_rows(shared.q[place], tensors.q, schedule, resident.full(place));
+      q_ring.full(q_slot).arrive_expecting(2 * sizeof(Slabs));
+      work.load_rows(shared.q[q_slot], tensors.q, schedule, q_ring.full(q_slot));
+      work.load_rows(shared.dout[q_slot], tensors.dout, schedule, q_ring.full(q_slot));
     }
     for (int left = work.steps; left > 0; --left) {
       const Step step = walk.next(work, schedule, call);
-      auto stream = [&](const Ragged& tensor) {
-        const int slot = ring.next_empty();
-        if (elected()) {
-          shared.steps[slot] = step;
-          ring.full(slot).arrive_expecting(sizeof(KeyTile));
-          tensor.load(shared.streamed[slot], work.columns_from(step.column, step.head), ring.full(slot));
-        }
-      };
-      // V is released first, so with as few as three slots each load has a whole step to land.
-      stream(tensors.v);
-      stream(tensors.k);
+      shared.stream.load(ring, SHORT_RING ? tensors.v : tensors.k, work, step);
+      shared.stream.load(ring, SHORT_RING ? tensors.k : tensors.v, work, step);
     }
   });
 }
 
-// sum(out * dout) over this thread's columns of its two rows.
-DEVICE void add_row_dots(float (&dots)[2], WarpRows out, WarpRows dout) {
-  UNROLL for (int block = 0; block < DIM / 16; ++block) {
-    uint32_t left[4], right[4];
-    load_matrices(left, out.lane_address(block));
-    load_matrices(right, dout.lane_address(block));
-    UNROLL for (int i = 0; i < 4; ++i) dots[i % 2] = add_dot_product(dots[i % 2], left[i], right[i]);
-  }
-}
+// The statistics of a thread's two rows.
+struct RowStatistics {
+  int64_t first_index;
+  int rows;
+  float lse[2], dlse[2];
+  QueryStatistics halves[2];
 
-DEVICE void compute(Shared& shared, int warp, const Ragged& dq, const Schedule& schedule, const Call& call) {
-  Ring resident(shared.resident_barriers);
-  Ring ring(shared.stream_barriers);
+  // Starts the loads, which take long.
+  DEVICE RowStatistics(Rows at, const Call& call)
+      : first_index(call.row_index(at.batch, at.head, at.start + at.first)), rows(at.length - at.first) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = row_in_warp(half);
+      lse[half] = row < rows ? call.lse[first_index + row] : -INFINITY;
+      dlse[half] = row < rows && call.dlse ? call.dlse[first_index + row] : 0.f;
+    }
+  }
+
+  DEVICE void compute_and_save(WarpRows out, WarpRows dout, const Call& call) {
+    float dots[2] = {};
+    UNROLL for (int block = 0; block < DIM / 16; ++block) {
+      uint32_t left[4], right[4];
+      load_matrices(left, out.lane_address(block));
+      load_matrices(right, dout.lane_address(block));
+      UNROLL for (int i = 0; i < 4; ++i) dots[i % 2] = add_dot_product(dots[i % 2], left[i], right[i]);
+    }
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = row_in_warp(half);
+      halves[half] = QueryStatistics::of(lse[half], dlse[half], row_sum(dots[half]));
+      if (row < rows && lane_index() % 4 == 0) halves[half].save(call, first_index + row);
+    }
+  }
+
+  DEVICE const QueryStatistics& operator[](int i) const { return halves[half_of(i)]; }
+};
+
+DEVICE void compute(Shared& shared, int warp, const Tensors& tensors, const Schedule& schedule,
+                    const Call& call) {
+  Ring q_ring(shared.q_barriers);
+  Ring ring(shared.stream.barriers);
   const int warpgroup = warp / 4;
   const Turns turns(warpgroup);
+  const KeyTile* tiles = shared.stream.tiles;
   for_each_item(shared.queue, [&](const Work& work, int steps) {
-    const Rows rows = work.rows_of(warp, schedule);
-    const int64_t first_index = call.row_index(rows.batch, rows.head, rows.start + rows.first);
-    float lse[2], dlse[2], dots[2] = {};
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const bool exists = rows.first + row_in_warp(half) < rows.length;
-      lse[half] = exists ? call.lse[first_index + row_in_warp(half)] : -INFINITY;
-      dlse[half] = exists && call.dlse ? call.dlse[first_index + row_in_warp(half)] : 0.f;
-    }
-
-    const int place = resident.next_full();
-    for (int slab = 0; slab < WARPGROUPS; ++slab) {
-      const int slot = ring.next_full();
-      if (slab == warpgroup) {
-        add_row_dots(dots, shared.out(slot).warp_rows(warp % 4), shared.dout[place][slab].warp_rows(warp % 4));
-      }
-      ring.release_after_loads(slot);
-    }
-    const Slab &q = shared.q[place][warpgroup], &dout = shared.dout[place][warpgroup];
-
-    QueryStatistics statistics[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      statistics[half] = QueryStatistics::of(lse[half], dlse[half], row_sum(dots[half]));
-      if (rows.first + row_in_warp(half) < rows.length && lane_index() % 4 == 0) {
-        statistics[half].save(call, first_index + row_in_warp(half));
-      }
-    }
+    RowStatistics statistics(work.rows_of(warp, schedule), call);
+    const int q_slot = q_ring.next_full();
+    const Slab &q = shared.q[q_slot][warpgroup], &dout = shared.dout[q_slot][warpgroup];
+    // The ring first brings a slab of the forward output for each warpgroup.
+    Ring out_ring = ring;
+    ring.position += WARPGROUPS;
+    auto complete_statistics = [&] {
+      for (int slab = 0; slab < warpgroup; ++slab) out_ring.release(out_ring.next_full());
+      const int slot = out_ring.next_full();
+      statistics.compute_and_save(shared.out(slot).warp_rows(warp % 4), dout.warp_rows(warp % 4), call);
+      out_ring.release(slot);
+      for (int slab = warpgroup + 1; slab < WARPGROUPS; ++slab) out_ring.release(out_ring.next_full());
+    };
+    if (SHORT_RING) complete_statistics();
 
     Fragment<DIM> sum;
-    sum.clear();
-#if DS_TUNE & 2
     Packed<STEP> ds;
-    int last_k;
-    auto step = [&](bool first) {
-      const int v_slot = ring.next_full();
-      const Scores<QUERIES> rules{work, shared.steps[v_slot], warp, schedule, call};
+    int k_slot = 0;
+    // A turn holds the previous step's dS K and this step's two products.
+    auto take_step = [&](bool first) {
+      const int last_k_slot = k_slot, slot = ring.next_full();
+      const Scores<QUERIES> rules{work, shared.stream.steps[slot], warp, schedule, call};
       const ElementMask kept = rules.kept();
       Fragment<STEP> scores, dp;
-      const int k_slot = ring.next_full();
       turns.take();
-      if (!first) start_accumulating(sum, ds, shared.streamed[last_k]);
-      start_product(scores, q, shared.streamed[k_slot]);
-      start_product(dp, dout, shared.streamed[v_slot]);
-      turns.pass();
-      finish<1>(scores, sum);
-      if (!first) ring.release(last_k);
-      recompute_weights(scores, rules, kept, [&](int i) { return statistics[half_of(i)].lse_log2; });
-      finish<0>(dp);
-      ring.release(v_slot);
-      ds = score_gradient(scores, dp, kept, call, [&](int i) { return statistics[half_of(i)].delta; });
-      last_k = k_slot;
-    };
-    step(true);
-    for (int left = steps - 1; left > 0; --left) step(false);
-    start_accumulating(sum, ds, shared.streamed[last_k]);
-    finish<0>(sum);
-    ring.release(last_k);
-#else
-    for (int left = steps; left > 0; --left) {
-      const int v_slot = ring.next_full();
-      const Scores<QUERIES> rules{work, shared.steps[v_slot], warp, schedule, call};
-      if (uniform(rules.step.hidden_from_warpgroup(warp))) {
-        ring.release(v_slot);
-        ring.release(ring.next_full());
-        turns.skip();
-        if (!(DS_TUNE & 8)) turns.skip();
-        continue;
-      }
-      const ElementMask kept = rules.kept();
-      Fragment<STEP> scores, dp;
-      int k_slot;
-      if constexpr (SLOTS > 3) {
-        k_slot = ring.next_full();
-        turns.take();
-        start_product(scores, q, shared.streamed[k_slot]);
-        start_product(dp, dout, shared.streamed[v_slot]);
-        turns.pass();
-        finish<1>(scores);
-      } else {
-        turns.take();
-        start_product(dp, dout, shared.streamed[v_slot]);
-        k_slot = ring.next_full();
-        start_product(scores, q, shared.streamed[k_slot]);
+      if (!first) start_accumulating(sum, ds, tiles[last_k_slot]);
+      int v_slot;
+      if constexpr (SHORT_RING) {
+        start_product(dp, dout, tiles[v_slot = slot]);
+        if (!first) {
+          finish<1>(sum);
+          ring.release(last_k_slot);
+        }
+        start_product(scores, q, tiles[k_slot = ring.next_full()]);
         turns.pass();
         finish<1>(dp);
         ring.release(v_slot);
         finish<0>(scores);
+      } else {
+        start_product(scores, q, tiles[k_slot = slot]);
+        start_product(dp, dout, tiles[v_slot = ring.next_full()]);
+        turns.pass();
+        if (first) complete_statistics();
+        finish<1>(scores);
+        if (!first) ring.release(last_k_slot);
       }
-      recompute_weights(scores, rules, kept, [&](int i) { return statistics[half_of(i)].lse_log2; });
-      if constexpr (SLOTS > 3) {
-        scores.pin();
+      rules.cap_and_mask(scores);
+      const Derivative derivative(rules, kept);
+      UNROLL for (int i = 0; i < scores.SIZE; ++i) derivative.recompute(scores[i], i, statistics[i].lse_log2);
+      if (!SHORT_RING) {
         finish<0>(dp);
         ring.release(v_slot);
       }
-      auto ds = score_gradient(scores, dp, kept, call, [&](int i) { return statistics[half_of(i)].delta; });
-      if (!(DS_TUNE & 8)) turns.take();
-      start_accumulating(sum, ds, shared.streamed[k_slot]);
-      if (!(DS_TUNE & 8)) turns.pass();
-      finish<0>(sum);
-      ring.release(k_slot);
-    }
-#endif
+      ds = ds.of([&](int i) { return derivative.score_gradient(scores[i], dp[i], i, statistics[i].delta); });
+    };
+    take_step(true);
+    sum.clear();
+    for (int left = steps - 1; left > 0; --left) take_step(false);
+    if (STAGED) q_ring.release(q_slot);
 
+    const Rows rows = work.rows_of(warp, schedule);
+    start_accumulating(sum, ds, tiles[k_slot]);
+    finish<0>(sum);
+    ring.release(k_slot);
     sum.scale(call.scale);
-    dq.store(sum, q.warp_rows(warp % 4), work.rows_of(warp, schedule));
-    wait_until_stores_are_read();
-    resident.release(place);
+    store_query_rows(tensors.dq, sum, rows, shared.q, q_ring, q_slot, warp);
   });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    ds_attn_backward_queries(const __grid_constant__ Tensors tensors, const __grid_constant__ Schedule schedule,
-                             const __grid_constant__ Call call) {
-  specialise_warps<Shared>([&](Shared& shared) { load(shared, tensors, schedule, call); },
-                           [&](Shared& shared, int warp) { compute(shared, warp, tensors.dq, schedule, call); });
-}
+SPECIALISED_KERNEL(ds_attn_backward_queries)

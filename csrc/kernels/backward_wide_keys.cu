@@ -2,9 +2,10 @@
 // Two share the same 64 keys: the first computes P and dV, and hands P to the second for dS and dK.
 #include "attention/gradient.cuh"
 #include "attention/query_stream.cuh"
+#include "attention/roles.cuh"
 #include "tile/mma.cuh"
 
-static_assert(WARPGROUPS == 2 && STEP == SLAB_ROWS && !FUSED);
+static_assert(WARPGROUPS == 2);
 
 constexpr int SLOTS = DIM == 192 ? 3 : 2;
 
@@ -29,9 +30,8 @@ struct Handover {
 };
 
 struct Shared {
-  static constexpr int KEY_SLABS = 1;
-  KeyTiles<KEY_SLABS, 1> keys;
-  QueryTiles<SLOTS> queries;
+  KeyTiles<1> keys[1];
+  QueryTiles queries[SLOTS];
   Handover factors[2];
   RingBarriers<2> factor_barriers;
   StreamState<1, SLOTS> stream;
@@ -43,65 +43,66 @@ struct Shared {
   }
 };
 
-// What both warpgroups do. `gradient(product, rules, slot)` turns resident * streamed^T into the left
-// operand of the sum, whose right operand is `summed`.
-template <typename Gradient>
-DEVICE void accumulate(Shared& shared, int warp, Slab& resident, const Slab* streamed, const Slab* summed,
-                       const Ragged& result, float scale, const Schedule& schedule, const Call& call,
-                       Gradient gradient) {
+enum Sum { DV, DK };
+
+// `warp` counts within the warpgroup.
+template <Sum SUM>
+DEVICE void accumulate(Shared& shared, int warp, const Ragged& result, const Schedule& schedule,
+                       const Call& call) {
   Ring kv_ring(shared.stream.kv_barriers);
   Ring ring(shared.stream.barriers);
+  Ring handovers(shared.factor_barriers);
+  const Slab& resident = SUM == DV ? shared.keys[0].k[0] : shared.keys[0].v[0];
   for_each_item(shared.queue, [&](const Work& work, int steps) {
     kv_ring.next_full();
     Fragment<DIM> sum;
     sum.clear();
     for (int left = steps; left > 0; --left) {
       const int slot = ring.next_full();
-      Fragment<STEP> product;
-      start_product(product, resident, streamed[slot]);
+      const QueryTiles& queries = shared.queries[slot];
       const Scores<KEYS> rules{work, shared.stream.steps[slot], warp, schedule, call};
-      finish<0>(product);
-      gradient(product, rules, slot, [&](Packed<STEP> left) { start_accumulating(sum, left, summed[slot]); });
+      const Derivative derivative(rules, rules.kept());
+      if constexpr (SUM == DV) {
+        const auto lse_log2 = shared.stream.lse_log2[slot].read();
+        Fragment<STEP> scores;
+        start_product(scores, resident, queries.q);
+        finish<0>(scores);
+        rules.cap_and_mask(scores);
+        auto weights = Packed<STEP>::of([&](int i) { return derivative.recompute(scores[i], i, lse_log2(i)); });
+        start_accumulating(sum, weights, queries.dout);
+        const int handover = handovers.next_empty();
+        shared.factors[handover].write(scores);
+        __syncwarp();
+        handovers.publish(handover);
+      } else {
+        const auto delta = shared.stream.delta[slot].read();
+        Fragment<STEP> dp;
+        start_product(dp, resident, queries.dout);
+        finish<0>(dp);
+        const int handover = handovers.next_full();
+        const Fragment<STEP> factors = shared.factors[handover].read();
+        auto ds = Packed<STEP>::of([&](int i) { return derivative.score_gradient(factors[i], dp[i], i, delta(i)); });
+        start_accumulating(sum, ds, queries.q);
+        handovers.release(handover);
+      }
       finish<0>(sum);
       ring.release(slot);
     }
     // Only this warp reads these rows of K or V, so its results can go out through them.
-    sum.scale(scale);
+    sum.scale(SUM == DV ? call.keep_scale : call.scale);
     result.store(sum, resident.warp_rows(warp), work.rows_of(warp, schedule));
     wait_until_stores_are_read();
     kv_ring.release(0);
   });
 }
 
-DEVICE void compute(Shared& shared, int warp, const Tensors& tensors, const Schedule& schedule, const Call& call) {
-  Ring handovers(shared.factor_barriers);
-  const Slab *q = shared.queries.q, *dout = shared.queries.dout;
+DEVICE void compute(Shared& shared, int warp, const Tensors& tensors, const Schedule& schedule,
+                    const Call& call) {
   if (warp < 4) {
-    accumulate(shared, warp, shared.keys.k[0][0], q, dout, tensors.dv, call.keep_scale, schedule, call,
-               [&](Fragment<STEP>& scores, const Scores<KEYS>& rules, int slot, auto start_sum) {
-                 const ColumnValues& lse = shared.stream.lse_log2[slot];
-                 start_sum(recompute_weights(scores, rules, rules.kept(), [&](int i) { return lse.of_element(i); }));
-                 const int handover = handovers.next_empty();
-                 shared.factors[handover].write(scores);
-                 __syncwarp();
-                 handovers.publish(handover);
-               });
+    accumulate<DV>(shared, warp, tensors.dv, schedule, call);
   } else {
-    accumulate(shared, warp - 4, shared.keys.v[0][0], dout, q, tensors.dk, call.scale, schedule, call,
-               [&](Fragment<STEP>& dp, const Scores<KEYS>& rules, int slot, auto start_sum) {
-                 const ElementMask kept = rules.kept();
-                 const ColumnValues& delta = shared.stream.delta[slot];
-                 const int handover = handovers.next_full();
-                 const Fragment<STEP> factors = shared.factors[handover].read();
-                 start_sum(score_gradient(factors, dp, kept, call, [&](int i) { return delta.of_element(i); }));
-                 handovers.release(handover);
-               });
+    accumulate<DK>(shared, warp - 4, tensors.dk, schedule, call);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    ds_attn_backward_wide_keys(const __grid_constant__ Tensors tensors, const __grid_constant__ Schedule schedule,
-                               const __grid_constant__ Call call) {
-  specialise_warps<Shared>([&](Shared& shared) { load_query_stream(shared, tensors, schedule, call); },
-                           [&](Shared& shared, int warp) { compute(shared, warp, tensors, schedule, call); });
-}
+SPECIALISED_KERNEL(ds_attn_backward_wide_keys)

@@ -48,3 +48,9 @@ DEVICE void named_arrive(int name, int threads) {
 
 // Orders this thread's ordinary accesses to shared memory with those of TMA and wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Afterwards any lane may hand what the warp wrote to shared memory to TMA or wgmma.
+DEVICE void complete_warp_writes() {
+  fence_async_proxy();
+  __syncwarp();
+}

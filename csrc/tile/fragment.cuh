@@ -35,6 +35,14 @@ template <int COLUMNS>
 struct Packed {
   static constexpr int SIZE = COLUMNS / 4;
   uint32_t pairs[SIZE];
+
+  // `element(i)` gives the value of a fragment's element i.
+  template <typename Element>
+  DEVICE static Packed of(Element element) {
+    Packed result;
+    UNROLL for (int i = 0; i < SIZE; ++i) result.pairs[i] = pack_pair(element(2 * i), element(2 * i + 1));
+    return result;
+  }
 };
 
 // In fp32: what wgmma accumulates into.
@@ -61,9 +69,7 @@ struct Fragment {
   }
 
   DEVICE Packed<COLUMNS> packed() const {
-    Packed<COLUMNS> result;
-    UNROLL for (int i = 0; i < SIZE / 2; ++i) result.pairs[i] = pack_pair(values[2 * i], values[2 * i + 1]);
-    return result;
+    return Packed<COLUMNS>::of([&](int i) { return values[i]; });
   }
 
   // The compiler does not know that wgmma works in the background. This stops it from moving

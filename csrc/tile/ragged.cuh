@@ -35,6 +35,7 @@ struct Ragged {
     const Packed<DIM> packed = values.packed();
     wait_until_stores_are_read();
     staging.write(packed);
+    complete_warp_writes();
     if (elected()) {
       UNROLL for (int panel = 0; panel < PANELS; ++panel) {
         tma_store(map, coordinates(rows, panel), staging.address + panel * staging.panel_bytes);

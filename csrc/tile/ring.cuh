@@ -23,10 +23,23 @@ struct Ring {
   DEVICE explicit Ring(RingBarriers<SLOTS>& barriers) : barriers(barriers) {}
 
   // The next slot, once its readers have released it.
-  DEVICE int next_empty() { return next(barriers.empty, 1); }
+  DEVICE int next_empty() {
+    barriers.empty[position % SLOTS].wait((position / SLOTS + 1) % 2);
+    return advance();
+  }
 
   // The next slot, once it is filled.
-  DEVICE int next_full() { return next(barriers.full, 0); }
+  DEVICE int next_full() {
+    peek_full();
+    return advance();
+  }
+
+  DEVICE int peek_full() {
+    barriers.full[position % SLOTS].wait(position / SLOTS % 2);
+    return position % SLOTS;
+  }
+
+  DEVICE int advance() { return position++ % SLOTS; }
 
   DEVICE Barrier& full(int slot) { return barriers.full[slot]; }
 
@@ -36,19 +49,5 @@ struct Ring {
 
   DEVICE void release(int slot) {
     if (elected()) barriers.empty[slot].arrive();
-  }
-
-  // For a slot that the lanes read with ordinary loads.
-  DEVICE void release_after_loads(int slot) {
-    __syncwarp();
-    release(slot);
-  }
-
- private:
-  DEVICE int next(Barrier* awaited, uint32_t laps_ahead) {
-    const uint32_t slot = position % SLOTS, lap = position / SLOTS;
-    awaited[slot].wait((lap + laps_ahead) % 2);
-    ++position;
-    return slot;
   }
 };

@@ -19,14 +19,11 @@ struct WarpRows {
     return (first ^ block % 4 * 32) + block / 4 * panel_bytes;
   }
 
-  // Afterwards any lane may hand the rows to TMA or wgmma.
   template <int COLUMNS>
   DEVICE void write(const Packed<COLUMNS>& matrix) const {
     UNROLL for (int block = 0; block < COLUMNS / 16; ++block) {
       store_matrices(lane_address(block), &matrix.pairs[4 * block]);
     }
-    fence_async_proxy();
-    __syncwarp();
   }
 };
 

@@ -10,7 +10,7 @@ struct Turns {
     if (warpgroup == WARPGROUPS - 1) pass();
   }
 
-  DEVICE void take() const { if (DS_TUNE & 1) return; named_sync(1 + warpgroup, 2 * 128); }
-  DEVICE void pass() const { if (DS_TUNE & 1) return; named_arrive(warpgroup == WARPGROUPS - 1 ? 1 : 2 + warpgroup, 2 * 128); }
+  DEVICE void take() const { named_sync(1 + warpgroup, 2 * 128); }
+  DEVICE void pass() const { named_arrive(warpgroup == WARPGROUPS - 1 ? 1 : 2 + warpgroup, 2 * 128); }
   DEVICE void skip() const { take(); pass(); }
 };

@@ -114,7 +114,11 @@ class Gradients(NamedTuple):
 
 
 class Backend(Protocol):
-    """Each backend is a module or package with these three functions."""
+    """Each backend is a module or package with these three functions.
+
+    `refusal` may be given packed tensors without their batch axis. So may all of the CUDA backend,
+    where adding and removing the axis would be a fifth of a call's time on the host.
+    """
 
     def refusal(self, inputs: Inputs, options: Options) -> str | None:
         """Why this backend cannot do the call, naming the option and what would work; None if it can."""

@@ -11,10 +11,16 @@ from torch import Tensor
 _captured: set["DeviceTables"] = set()
 
 
+def raw_stream(device_index: int) -> int:
+    """The current stream's handle. `torch.cuda.current_stream` builds an object, which is much slower."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
 class DeviceTables:
     def __init__(self, arrays: Iterable[NDArray[np.integer]], device: torch.device) -> None:
         self._device = device
         self._tensors = [torch.from_numpy(array) for array in arrays]
+        self._streams: set[int] = set()  # that may use the tables; none off the GPU
         if device.type != "cuda":
             return
         if torch.cuda.is_current_stream_capturing():
@@ -26,17 +32,18 @@ class DeviceTables:
         self._tensors = [tensor.pin_memory().to(device, non_blocking=True) for tensor in self._tensors]
         stream = torch.cuda.current_stream(device)
         self._uploaded = stream.record_event()
-        self._streams = {stream}
+        self._streams = {stream.cuda_stream}
 
     def on_current_stream(self) -> list[Tensor]:
         """The tables, for a kernel that is about to be launched."""
-        if self._device.type != "cuda":
+        if not self._streams:
             return self._tensors
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self)
-        elif (stream := torch.cuda.current_stream(self._device)) not in self._streams:
+        elif raw_stream(self._device.index) not in self._streams:
+            stream = torch.cuda.current_stream(self._device)
             stream.wait_event(self._uploaded)
             for tensor in self._tensors:
                 tensor.record_stream(stream)
-            self._streams.add(stream)
+            self._streams.add(stream.cuda_stream)
         return self._tensors

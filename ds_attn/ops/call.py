@@ -15,42 +15,60 @@ _captured: set[Documents] = set()
 
 
 class Call(NamedTuple):
-    """Everything about a call but its tensors. `inputs` always has a batch axis; packed results have none."""
+    """Everything about a call but its tensors."""
 
     backend: Backend
     documents: Documents
     options: Options
 
-    def forward(self, inputs: Inputs, packed: bool) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """The output, and the log-sum-exp as `[batch, heads, q]`."""
-        out, lse = self.backend.forward(inputs, self.documents, self.options)
-        return out.squeeze_(0) if packed else out, lse
+        return self.backend.forward(inputs, self.documents, self.options)
 
     def backward(
         self, inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
     ) -> Gradients:
-        packed = out.ndim == 3
-        if packed:
-            out, dout = out.unsqueeze(0), dout.unsqueeze(0)
-        gradients = self.backend.backward(inputs, self.documents, self.options, out, lse, dout, dlse)
-        if packed:
-            for gradient in (gradients.q, gradients.k, gradients.v):
-                gradient.squeeze_(0)
+        return self.backend.backward(inputs, self.documents, self.options, out, lse, dout, dlse)
+
+
+class _Batched:
+    """A backend for packed tensors, which gives them a batch axis around another."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def refusal(self, inputs: Inputs, options: Options) -> str | None:
+        return self._backend.refusal(inputs, options)
+
+    def forward(self, inputs: Inputs, documents: Documents, options: Options) -> tuple[Tensor, Tensor]:
+        out, lse = self._backend.forward(self._batched(inputs), documents, options)
+        return out.squeeze_(0), lse
+
+    def backward(
+        self,
+        inputs: Inputs,
+        documents: Documents,
+        options: Options,
+        out: Tensor,
+        lse: Tensor,
+        dout: Tensor,
+        dlse: Tensor | None,
+    ) -> Gradients:
+        inputs = self._batched(inputs)
+        gradients = self._backend.backward(inputs, documents, options, out[None], lse, dout[None], dlse)
+        for gradient in (gradients.q, gradients.k, gradients.v):
+            gradient.squeeze_(0)
         return gradients
 
-
-def batched(inputs: Inputs) -> Inputs:
-    """With a batch axis on packed `q`, `k` and `v`."""
-    q, k, v, sinks, alibi_slopes, bias, seed = inputs
-    if q.ndim == 4:
-        return inputs
-    return Inputs(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), sinks, alibi_slopes, bias, seed)
+    @staticmethod
+    def _batched(inputs: Inputs) -> Inputs:
+        return inputs._replace(q=inputs.q[None], k=inputs.k[None], v=inputs.v[None])
 
 
 def place(inputs: Inputs, spans: Spans | None) -> Placement:
     """Where the documents lie in these tensors. Raises if they do not fit."""
     q_shape = inputs.q.shape
-    shape = q_shape[0], q_shape[1], inputs.k.shape[1]
+    shape = q_shape[0] if len(q_shape) == 4 else 1, q_shape[-3], inputs.k.shape[-3]
     placement = dense_placement(*shape) if spans is None else spans.place(*shape)
     slopes, count = inputs.alibi_slopes, len(placement.documents.row)
     if slopes is not None and slopes.shape[0] not in (1, count):
@@ -67,6 +85,9 @@ def prepare(inputs: Inputs, spans: Spans | None, options: Options, backend_name:
     backend = backends.select(backend_name, inputs, options)
     if placement.flattened or placement.q_order is not None or placement.k_order is not None:
         backend = Rearranged(backend, placement)
-    if inputs.q.is_cuda and torch.cuda.is_current_stream_capturing():
-        _captured.add(placement.documents)
+    if backend is not backends.load("cuda"):  # which sees to both itself
+        if inputs.q.ndim == 3:
+            backend = _Batched(backend)
+        if inputs.q.is_cuda and torch.cuda.is_current_stream_capturing():
+            _captured.add(placement.documents)
     return Call(backend, placement.documents, options)

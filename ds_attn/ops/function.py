@@ -9,7 +9,7 @@ from torch import Tensor
 from ds_attn import backends
 from ds_attn.backends.interface import Inputs, Options
 from ds_attn.ops import replay, traced
-from ds_attn.ops.call import batched, place, prepare
+from ds_attn.ops.call import place, prepare
 from ds_attn.ops.checks import Window, check_backend_name, checked_inputs, checked_options
 from ds_attn.ops.layout import BlockLayout
 from ds_attn.ops.packing import Packing
@@ -93,14 +93,9 @@ class _Attention(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         """`tensors` are the inputs once more, where autograd can see them."""
         inputs, spans, options, backend = arguments
-        packed, handler = inputs.q.ndim == 3, replay.current.handler
-        inputs = batched(inputs)
+        handler = replay.current.handler
         ctx.call = call = prepare(inputs, spans, options, backend)
-        out, lse = (
-            call.forward(inputs, packed)
-            if handler is None
-            else handler(partial(call.forward, inputs, packed))
-        )
+        out, lse = call.forward(inputs) if handler is None else handler(partial(call.forward, inputs))
         ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)
         return out, lse
@@ -111,7 +106,7 @@ class _Attention(torch.autograd.Function):
             raise RuntimeError("ds_attn.attention has no second derivative, so create_graph must be False")
         out, lse, *tensors = ctx.saved_tensors
         dout = torch.zeros_like(out) if dout is None else dout
-        dq, dk, dv, dsinks, dbias = ctx.call.backward(batched(Inputs._make(tensors)), out, lse, dout, dlse)
+        dq, dk, dv, dsinks, dbias = ctx.call.backward(Inputs._make(tensors), out, lse, dout, dlse)
         return None, dq, dk, dv, dsinks, None, dbias, None
 
 
@@ -155,7 +150,7 @@ def explain(
 ) -> Explanation:
     """Which backend `attention` would run with these arguments, and why. It raises what that call would."""
     check_backend_name(backend)
-    inputs = batched(checked_inputs(q, k, v, sinks, alibi_slopes, bias, packing))
+    inputs = checked_inputs(q, k, v, sinks, alibi_slopes, bias, packing)
     options = checked_options(q, causal, scale, window, layout, softcap, dropout_p, deterministic)
     if layout is not None:
         options = options._replace(layout=layout._blocks)

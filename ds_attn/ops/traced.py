@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ds_attn.backends.interface import Inputs, Options
-from ds_attn.ops.call import Call, batched, prepare
+from ds_attn.ops.call import Call, prepare
 from ds_attn.ops.handles import make_handle, resolve
 from ds_attn.ops.memo import remembered
 from ds_attn.ops.readers import read
@@ -36,8 +36,8 @@ def _prepare(inputs: Inputs, packing: Tensor | None, layout: Tensor | None, *set
     "ds_attn::attention", mutates_args=(), schema=f"({_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor)", tags=_TAGS
 )
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    inputs = batched(Inputs(*arguments[:_TENSOR_COUNT]))
-    return _prepare(inputs, *arguments[_TENSOR_COUNT:]).forward(inputs, packed=arguments[0].ndim == 3)
+    inputs = Inputs(*arguments[:_TENSOR_COUNT])
+    return _prepare(inputs, *arguments[_TENSOR_COUNT:]).forward(inputs)
 
 
 @_forward.register_fake
@@ -55,7 +55,7 @@ def _(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 def _backward(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, learns_bias: bool, *arguments: Any
 ) -> list[Tensor]:
-    inputs = batched(Inputs(*arguments[:_TENSOR_COUNT]))
+    inputs = Inputs(*arguments[:_TENSOR_COUNT])
     if inputs.bias is not None:
         inputs = inputs._replace(bias=inputs.bias.detach().requires_grad_(learns_bias))
     with torch.no_grad():

@@ -18,14 +18,16 @@ _MAX_TOKENS = 2**28
 
 
 def refusal(inputs: Inputs, options: Options) -> str | None:
-    q = inputs.q
+    q, shape = inputs.q, inputs.q.shape
     if not q.is_cuda:
-        return f"q is on {q.device}, and the CUDA kernels need a Hopper GPU; backend='reference' runs anywhere"
+        return (
+            f"q is on {q.device}, and the CUDA kernels need a Hopper GPU; backend='reference' runs anywhere"
+        )
     if inputs.bias is not None:
         return "the CUDA kernels take no bias; backend='triton' does"
-    if max(q.shape[1], inputs.k.shape[1]) > _MAX_TOKENS:
+    if max(shape[-3], inputs.k.shape[-3]) > _MAX_TOKENS:
         return f"a row of q or k has more than {_MAX_TOKENS} tokens; use more rows"
-    return _card_refusal(q.get_device()) or _format_refusal(q.dtype, q.shape[3])
+    return _card_refusal(q.get_device()) or _format_refusal(q.dtype, shape[-1])
 
 
 def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Tensor, Tensor]:
@@ -49,7 +51,7 @@ def precompile(dtype: torch.dtype, head_dim: int, options: Options, *, alibi: bo
     if reason := _format_refusal(dtype, head_dim):
         raise ValueError(reason)
     features = variants.Features.of(dtype, head_dim, options, alibi)
-    wanted = [variants.forward_variant(features), *variants.backward_variants(features)]
+    wanted = variants.all_variants(features)
     compiler.cubins(wanted)
     files = [compiler.cache_file(variant) for variant in wanted]
     if not all(file.exists() for file in files):
@@ -60,7 +62,9 @@ def precompile(dtype: torch.dtype, head_dim: int, options: Options, *, alibi: bo
 def _format_refusal(dtype: torch.dtype, head_dim: int) -> str | None:
     if dtype not in (torch.bfloat16, torch.float16):
         other = "reference" if dtype == torch.float64 else "triton"
-        return f"the dtype is {dtype}, and the CUDA kernels take bfloat16 or float16; backend='{other}' takes it"
+        return (
+            f"the dtype is {dtype}, and the CUDA kernels take bfloat16 or float16; backend='{other}' takes it"
+        )
     if head_dim > variants.MAX_HEAD_DIM:
         return (
             f"the head size is {head_dim}, and the CUDA kernels take up to {variants.MAX_HEAD_DIM}; "

@@ -10,6 +10,7 @@ from cuda.bindings import driver
 
 from ds_attn.backends.cuda import compiler
 from ds_attn.backends.cuda.variants import SHARED_BYTES, Variant
+from ds_attn.backends.tables import raw_stream
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -38,19 +39,18 @@ class Gpu:
         driver.cuCtxPopCurrent()
 
     def stream(self) -> int:
-        # torch.cuda.current_stream builds an object, which costs several microseconds.
-        return torch._C._cuda_getCurrentRawStream(self.index)
+        return raw_stream(self.index)
 
-    def work_counter(self, stream: int, capturing: bool) -> torch.Tensor:
+    def work_counter(self, stream: int) -> torch.Tensor:
         """A zero that a kernel may count its work items in. Kernels that can overlap must not share one."""
-        if capturing:
+        if torch.cuda.is_current_stream_capturing():
             return torch.zeros(1, dtype=torch.int32, device=self.device)
         if stream not in self._counters:
             self._counters[stream] = torch.zeros(1, dtype=torch.int32, device=self.device)
         return self._counters[stream]
 
     def load(self, variants: Sequence[Variant]) -> None:
-        if missing := [variant for variant in variants if variant not in self._functions]:
+        if missing := [variant for variant in dict.fromkeys(variants) if variant not in self._functions]:
             for variant, cubin in zip(missing, compiler.cubins(missing), strict=True):
                 self._functions[variant] = load_function(cubin, f"ds_attn_{variant.kernel}")
 
@@ -69,7 +69,9 @@ def load_function(cubin: bytes, name: str) -> Any:
     return function
 
 
-def launch(function: Any, blocks: int, threads: int, shared_bytes: int, stream: int, *arguments: bytes) -> None:
+def launch(
+    function: Any, blocks: int, threads: int, shared_bytes: int, stream: int, *arguments: bytes
+) -> None:
     pointers = (ctypes.c_char_p * len(arguments))(*arguments)
     checked(
         driver.cuLaunchKernel(

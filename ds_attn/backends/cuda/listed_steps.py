@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ds_attn.backends.cuda.plan import Heads, Plan, column_range
-from ds_attn.backends.cuda.variants import SLAB_ROWS, WARP_ROWS, Variant
+from ds_attn.backends.cuda.plan import BEGIN, COLUMNS, DIAGONAL, END, Geometry, Plan, column_range
+from ds_attn.backends.cuda.variants import SLAB_ROWS, WARP_ROWS
 from ds_attn.backends.interface import Documents, Layout
 
 _STEP = 64
@@ -20,23 +20,27 @@ class _Lists(NamedTuple):
 
 
 def list_steps(
-    layout: Layout, documents: Documents, plan: Plan, variant: Variant, heads: Heads
+    layout: Layout, documents: Documents, plan: Plan, geometry: Geometry
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """The `ListRange` of each tile and unit, and the `ListedStep`s that they point to."""
-    sizes = tuple(-(-int(lengths.max()) // layout.block) for lengths in (documents.q_length, documents.k_length))
-    tile_tokens = variant.slabs * SLAB_ROWS
-    lists = _lists(layout, sizes, variant.rows_are_keys, tile_tokens, heads.members)
+    sizes = tuple(
+        -(-int(lengths.max()) // layout.block) for lengths in (documents.q_length, documents.k_length)
+    )
+    tile_tokens = geometry.slabs * SLAB_ROWS
+    lists = _lists(layout, sizes, geometry.rows_are_keys, tile_tokens, geometry.members)
 
-    _, _, _, begin, end, _, columns, diagonal = plan.tiles.T
+    begin, end, diagonal, columns = plan.tiles.T[[BEGIN, END, DIAGONAL, COLUMNS]]
     first, last = column_range(begin, end, diagonal, columns, plan.before, plan.after)
     starts = lists.offsets[:, begin // tile_tokens, first // _STEP]
     stops = lists.offsets[:, begin // tile_tokens, -(-last // _STEP)]
     ranges = np.stack((starts.T, (stops - starts).T), axis=-1)
-    return np.broadcast_to(ranges, (len(plan.tiles), heads.units, 2)), lists.steps
+    return np.broadcast_to(ranges, (len(plan.tiles), geometry.units, 2)).copy(), lists.steps
 
 
 @lru_cache(maxsize=16)
-def _lists(layout: Layout, sizes: tuple[int, int], transposed: bool, tile_tokens: int, members: int) -> _Lists:
+def _lists(
+    layout: Layout, sizes: tuple[int, int], transposed: bool, tile_tokens: int, members: int
+) -> _Lists:
     visible = layout.blocks(*sizes)
     bits = _step_bits(visible.transpose(0, 2, 1) if transposed else visible, layout.block, tile_tokens)
     if len(bits) == 1:
@@ -59,5 +63,7 @@ def _step_bits(visible: NDArray[np.bool_], block: int, tile_tokens: int) -> NDAr
     corner = sum((2**side - 1) << warp * _BITS_PER_WARP for warp in range(side))
     bits = np.zeros(visible[:, ::down, ::across].shape, np.uint32)
     for row, column in np.ndindex(down, across):
-        bits |= visible[:, row::down, column::across] * np.uint32(corner << (row * _BITS_PER_WARP + column) * side)
+        bits |= visible[:, row::down, column::across] * np.uint32(
+            corner << (row * _BITS_PER_WARP + column) * side
+        )
     return bits

@@ -9,29 +9,38 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ds_attn.backends.cuda.arguments import Tile
 from ds_attn.backends.cuda.variants import SLAB_ROWS, WARP_ROWS, Variant
 from ds_attn.backends.interface import Documents, Options
 
+BEGIN, END, COLUMNS, DIAGONAL = (
+    getattr(Tile, name).offset // 4 for name in ("begin", "end", "columns", "diagonal")
+)
+
 # How much streamed data the units that run together may keep alive in L2.
 _SECTION_BYTES = 16 * 2**20
+_COST_UNIT = 64  # columns
 
 
-class Heads(NamedTuple):
-    """How a kernel divides the heads."""
+class Geometry(NamedTuple):
+    """What a plan depends on in a kernel. Kernels that agree in it share the plan."""
 
+    rows_are_keys: bool
+    slabs: int
     units: int  # work items per tile
     stack: int  # query heads that share a slab
     members: int  # heads whose columns one item walks through
-    sharing: int  # units that stream the same columns
+    column_bytes: int  # of the streamed tensors, per unit
 
     @classmethod
-    def of(cls, variant: Variant, heads: int, kv_heads: int) -> "Heads":
+    def of(cls, variant: Variant, heads: int, kv_heads: int) -> "Geometry":
         group = heads // kv_heads
+        head_bytes = variant.features.dim * (8 if variant.fused else 4)
         if variant.rows_are_keys:
-            return cls(kv_heads, 1, group, 1)
+            return cls(True, variant.slabs, kv_heads, 1, group, head_bytes * group)
         # Stacked heads make tiles short in tokens, so less is wasted at document ends and on windows.
         stack = 1 if variant.features.layout else min(group & -group, SLAB_ROWS // WARP_ROWS)
-        return cls(heads // stack, stack, 1, group // stack)
+        return cls(False, variant.slabs, heads // stack, stack, 1, -(-head_bytes * stack // group))
 
 
 class Plan(NamedTuple):
@@ -43,9 +52,9 @@ class Plan(NamedTuple):
 
 def mean_reach(documents: Documents, options: Options) -> float:
     """About how many keys a query sees."""
-    half = documents.k_length / 2
-    sides = [half if side is None else np.minimum(half, side) for side in (options.left, options.right)]
-    return float((sides[0] + sides[1]) @ documents.q_length) / max(int(documents.q_length.sum()), 1)
+    half = documents.k_length // 2
+    left, right = (half if side is None else np.minimum(half, side) for side in (options.left, options.right))
+    return int((left + right) @ documents.q_length) / max(int(documents.q_length.sum()), 1)
 
 
 def column_range(
@@ -56,48 +65,59 @@ def column_range(
     return first, np.maximum(np.minimum(end + diagonal + after, columns), first)
 
 
-def make_plan(documents: Documents, options: Options, variant: Variant, heads: Heads, blocks: int) -> Plan:
+def make_plan(documents: Documents, options: Options, geometry: Geometry, blocks: int) -> Plan:
     """The plan for a grid of `blocks`. At least one document must have queries and keys."""
     unbounded = documents.q_len + documents.k_len
-    before, after = (unbounded if side is None else min(side, unbounded) for side in (options.left, options.right))
-    queries, keys = (documents.q_start, documents.q_length), (documents.k_start, documents.k_length)
-    (row_start, rows), (column_start, columns) = (keys, queries) if variant.rows_are_keys else (queries, keys)
-    if variant.rows_are_keys:
-        before, after = after, before
+    sides = [unbounded if side is None else min(side, unbounded) for side in (options.left, options.right)]
+    before, after = reversed(sides) if geometry.rows_are_keys else sides
+    whole = _whole_documents(documents, geometry.rows_are_keys)
 
-    # Longest documents first, so that the short ones fill the gaps at the end.
-    chosen = np.argsort(-rows, kind="stable")[: np.count_nonzero(rows)]
-    rows, columns = rows[chosen], columns[chosen]
-    slab_tokens = SLAB_ROWS // heads.stack
-    tile_tokens = variant.slabs * slab_tokens
-    counts = -(-rows // tile_tokens)
-    firsts = np.cumsum(counts) - counts
-    lead = 0
-    if not variant.rows_are_keys and variant.slabs == 3:
+    slab_tokens = SLAB_ROWS // geometry.stack
+    tile_tokens = geometry.slabs * slab_tokens
+    counts = (whole[:, END] + (tile_tokens - 1)) // tile_tokens
+    firsts = counts.cumsum(dtype=np.int32) - counts
+    whole[:, BEGIN] = firsts * -tile_tokens
+    if geometry.slabs == 3:
         # Tiles of three slabs seldom divide a length. Under a causal mask the short one is cheapest first.
-        lead = (counts * tile_tokens - rows) // slab_tokens * slab_tokens
-    fields = (chosen, documents.row[chosen], row_start[chosen], -firsts * tile_tokens - lead, rows)
-    fields += (column_start[chosen], columns, columns - rows)
-    tiles = np.repeat(np.array(fields, dtype=np.int32).T, counts, axis=0)
-    begin = tiles[:, 3] + np.arange(0, len(tiles) * tile_tokens, tile_tokens, dtype=np.int32)
-    tiles[:, 4] = end = np.minimum(begin + tile_tokens, tiles[:, 4])
-    tiles[:, 3] = begin = np.maximum(begin, 0)
+        whole[:, BEGIN] -= (counts * tile_tokens - whole[:, END]) // slab_tokens * slab_tokens
+    tiles = whole.repeat(counts, axis=0)
+    begin = tiles[:, BEGIN] + np.arange(len(tiles), dtype=np.int32) * tile_tokens
+    tiles[:, END] = end = np.minimum(begin + tile_tokens, tiles[:, END])
+    tiles[:, BEGIN] = begin = np.maximum(begin, 0)
 
-    first, last = column_range(begin, end, tiles[:, 7], tiles[:, 6], before, after)
-    cost = (last - first + variant.step - 1) // variant.step + 1
+    first, last = column_range(begin, end, tiles[:, DIAGONAL].copy(), tiles[:, COLUMNS].copy(), before, after)
+    cost = (last - first + 2 * _COST_UNIT - 1) // _COST_UNIT  # rounded up, and one for the item itself
     longest = np.maximum.reduceat(cost, firsts)
     # A "wave" of work keeps every block busy for as long as its longest item takes.
     waves = np.add.reduceat(cost, firsts, dtype=np.int64) / (longest * float(blocks))
-
-    bytes_per_column = heads.members * variant.features.dim * (8 if variant.fused else 4)
-    fitting = _SECTION_BYTES // (int(longest.max()) * variant.step * bytes_per_column) * heads.sharing
-    wanted = min(max(fitting, 1 / waves[0]), heads.units)
-    section_units = next(count for count in range(1, heads.units + 1) if count >= wanted and heads.units % count == 0)
+    most = int(longest.max())
+    section_units = _section_units(geometry, most * _COST_UNIT, waves[0])
 
     # Documents run in batches of about one wave, longest item first. Larger batches would part the
     # tiles of a document, which share their columns; smaller ones would end on a long item.
-    waves_after = np.cumsum(waves[::-1])[::-1] - waves
-    batch = np.repeat((waves_after * section_units).astype(np.int64), counts)
-    rank = -(batch * (int(longest.max()) + 1) + cost)
-    order = np.argsort(rank.astype(np.int16) if rank.min() > -(2**15) else rank, kind="stable")
-    return Plan(tiles.take(order, axis=0), section_units, before, after)
+    later_batches = ((waves[::-1].cumsum()[::-1] - waves) * section_units).astype(np.int64)
+    ranks_fit_16_bits = (later_batches[0] + 1) * (most + 1) < 2**15  # numpy then sorts in linear time
+    kind = np.int16 if ranks_fit_16_bits else np.int64
+    rank = (later_batches * -(most + 1)).astype(kind).repeat(counts) - cost.astype(kind)
+    return Plan(tiles.take(rank.argsort(kind="stable"), axis=0), section_units, before, after)
+
+
+def _whole_documents(documents: Documents, rows_are_keys: bool) -> NDArray[np.int32]:
+    """A `Tile` for each document with rows: longest first, so that short ones fill the gaps at the end."""
+    sides = [(documents.q_start, documents.q_length), (documents.k_start, documents.k_length)]
+    (row_start, rows), (column_start, columns) = reversed(sides) if rows_are_keys else sides
+    fields = (np.arange(len(rows)), documents.row, row_start, 0, rows, column_start, columns, columns - rows)
+    table = np.empty((len(rows), len(fields)), np.int32)
+    for place, field in enumerate(fields):
+        table[:, place] = field
+    return table.take((-table[:, END]).argsort()[: np.count_nonzero(rows)], axis=0)
+
+
+def _section_units(geometry: Geometry, columns: int, waves_per_unit: float) -> int:
+    """As many units as fit in L2, but enough for the longest document to make about a wave."""
+    wanted = min(
+        max(_SECTION_BYTES // (columns * geometry.column_bytes), 0.9 / waves_per_unit), geometry.units
+    )
+    return next(
+        count for count in range(1, geometry.units + 1) if count >= wanted and geometry.units % count == 0
+    )

@@ -1,4 +1,4 @@
-"""Describes `[batch, tokens, heads, dim]` tensors to the kernels. csrc/tile/ragged.cuh explains the axes."""
+"""Describes `[..., tokens, heads, dim]` tensors to the kernels. csrc/tile/ragged.cuh explains the axes."""
 
 import ctypes
 from functools import lru_cache
@@ -22,7 +22,7 @@ def addressable(tensor: Tensor) -> Tensor:
     """The tensor itself if TMA can read it in place, or else a copy, with zeros to fill the last chunk."""
     if tensor.data_ptr() % 16 == 0 and _strides_fit(tensor.shape, tensor.stride()):
         return tensor
-    if missing := -tensor.shape[3] % _CHUNK:
+    if missing := -tensor.shape[-1] % _CHUNK:
         return torch.nn.functional.pad(tensor, (0, missing)).contiguous()
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -33,35 +33,39 @@ def ragged(tensor: Tensor, tokens: int, heads: int = 1) -> bytes:
 
 
 def strided(tensor: Tensor) -> bytes:
-    batch, token, head, _ = tensor.stride()
+    _, batch, token, head = _used_strides(tensor.shape, tensor.stride())
     return bytes(Strided(tensor.data_ptr(), batch // _CHUNK, token // _CHUNK, head // _CHUNK))
 
 
-def _used_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, int, int]:
-    """The stride of an axis of length 1 can be anything, so it is replaced by one that TMA accepts."""
-    batch = strides[0] if shape[0] > 1 else 0
-    token = strides[1] if shape[1] > 1 else batch or _CHUNK
-    return batch, token, strides[2] if shape[2] > 1 else _CHUNK
+def _used_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, int, int, int]:
+    """The batch size, and the strides of rows, tokens and heads.
+
+    The stride of an axis of length 1 can be anything, so it is replaced by one that TMA accepts.
+    """
+    rows = shape[0] if len(shape) == 4 else 1
+    batch = strides[0] if rows > 1 else 0
+    token = strides[-3] if shape[-3] > 1 else batch or _CHUNK
+    return rows, batch, token, strides[-2] if shape[-2] > 1 else _CHUNK
 
 
 @lru_cache(maxsize=1024)
 def _strides_fit(shape: torch.Size, strides: tuple[int, ...]) -> bool:
-    batch, token, head = _used_strides(shape, strides)
+    rows, batch, token, head = _used_strides(shape, strides)
     return (
-        strides[3] == 1
-        and shape[3] % _CHUNK == 0
+        strides[-1] == 1
+        and shape[-1] % _CHUNK == 0
         and all(stride % _CHUNK == 0 and 0 < stride * _ITEM_BYTES < _WRAP_STRIDE for stride in (token, head))
         and batch % token == 0
-        and batch // token * (shape[0] - 1) + shape[1] < _LONGEST_AXIS
+        and batch // token * (rows - 1) + shape[-3] < _LONGEST_AXIS
     )
 
 
 # torch's allocator hands out the same addresses step after step, so most calls encode nothing.
 @lru_cache(maxsize=8192)
 def _ragged(address: int, shape: torch.Size, strides: tuple[int, ...], tokens: int, heads: int) -> bytes:
-    batch, token, head = _used_strides(shape, strides)
+    _, batch, token, head = _used_strides(shape, strides)
     token_bytes = token * _ITEM_BYTES
-    sizes = (shape[3], _EXTENT, shape[2], _LONGEST_AXIS, _LONGEST_AXIS)
+    sizes = (shape[-1], _EXTENT, shape[-2], _LONGEST_AXIS, _LONGEST_AXIS)
     byte_strides = (token_bytes, head * _ITEM_BYTES, token_bytes, _WRAP_STRIDE - token_bytes)
     encoded = checked(
         driver.cuTensorMapEncodeTiled(

@@ -14,8 +14,12 @@ SHARED_BYTES = 227 * 1024
 ROW_PASS_THREADS = 256
 
 # The fused backward pass saves two products of seven, but pays for an fp32 dQ in global memory.
-# That pays from about this many visible keys per query.
-FUSED_FROM_REACH = 700
+# That pays from about this many visible keys per query, by head size.
+FUSED_FROM_REACH = {64: 600, 128: 1800}
+
+# Keys a step, by head size. Short steps waste less where a band begins and ends; long ones run faster.
+_FORWARD_STEPS = {64: (96, 128), 128: (96, 128), 192: (96, 96), 256: (80, 80)}
+LONG_STEPS_FROM_REACH = 1024
 
 
 class Features(NamedTuple):
@@ -47,13 +51,14 @@ class Variant(NamedTuple):
     features: Features
     warpgroups: int = 2
     step: int = 64
-    fused: bool = False
-    tune: int = 0
-    loader_registers: int = 24
 
     @property
     def rows_are_keys(self) -> bool:
-        return self.kernel.endswith("keys")
+        return self.kernel in ("backward_keys", "backward_wide_keys", "backward_fused")
+
+    @property
+    def fused(self) -> bool:
+        return self.kernel == "backward_fused"
 
     @property
     def slabs(self) -> int:
@@ -71,34 +76,48 @@ class Variant(NamedTuple):
         return {f"DS_{name.upper()}": int(value) for name, value in values.items()}
 
 
-def forward_variant(features: Features) -> Variant:
-    if features.layout:
-        return Variant("forward", features)
-    if features.dim == 64 and not (features.dropout or features.alibi):
-        return Variant("forward", features, warpgroups=3, step=128)
-    return Variant("forward", features, step={64: 128, 128: 128, 192: 96, 256: 80}[features.dim])
+def forward_variants(features: Features) -> tuple[Variant, Variant]:
+    """For queries that see few keys, and for those that see many."""
+    warpgroups = (
+        3 if features.dim == 64 and not (features.dropout or features.alibi or features.layout) else 2
+    )
+    steps = (64, 64) if features.layout else _FORWARD_STEPS[features.dim]
+    near, far = (Variant("forward", features, warpgroups, step) for step in steps)
+    return near, far
+
+
+def _queries_variant(features: Features) -> Variant:
+    if features.layout or features.dim > 128:
+        return Variant("backward_queries", features)
+    return Variant("backward_queries", features, *{64: (3, 64), 128: (2, 96)}[features.dim])
 
 
 def split_backward_variants(features: Features) -> tuple[Variant, Variant]:
     """dQ, then dK and dV: deterministic, and the faster way when queries see few keys."""
-    narrow = features.dim <= 128
+    # With both softcap and dropout, one warpgroup runs out of registers from head size 128 on.
+    narrow = features.dim <= (64 if features.softcap and features.dropout else 128)
     return (
-        Variant("backward_queries", features),
+        _queries_variant(features),
         Variant("backward_keys" if narrow else "backward_wide_keys", features),
     )
 
 
 def fused_backward_variants(features: Features) -> tuple[Variant, ...]:
     """Prepare, accumulate and finish dQ; nothing where there is no fused kernel."""
-    if features.dim > 128 or features.layout:
+    out_of_registers = features.dim > 128 or features.dropout or (features.softcap and features.dim == 64)
+    if out_of_registers or features.layout:
         return ()
     plain = Features(features.bf16, features.dim)
     return (
         Variant("prepare_dq", plain),
-        Variant("backward_keys", features, fused=True),
+        Variant("backward_fused", features, step=128 if features.dim == 64 else 64),
         Variant("finish_dq", plain),
     )
 
 
 def backward_variants(features: Features) -> tuple[Variant, ...]:
     return split_backward_variants(features) + fused_backward_variants(features)
+
+
+def all_variants(features: Features) -> list[Variant]:
+    return list(dict.fromkeys(forward_variants(features) + backward_variants(features)))

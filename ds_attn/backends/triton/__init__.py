@@ -21,7 +21,7 @@ def refusal(inputs: Inputs, options: Options) -> str | None:
         return f"dtype {q.dtype} needs backend='reference'; Triton takes bfloat16, float16 and float32"
     if q.shape[-1] > _MAX_HEAD_DIM:
         return f"head size {q.shape[-1]} needs backend='reference'; Triton takes up to {_MAX_HEAD_DIM}"
-    if max(q.shape[1], inputs.k.shape[1]) > _MAX_LENGTH:
+    if max(q.shape[-3], inputs.k.shape[-3]) > _MAX_LENGTH:
         return "a row of more than 2**30 tokens needs backend='reference', or a split into several rows"
     return _device_refusal(q.device)
 

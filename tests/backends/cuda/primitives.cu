@@ -54,6 +54,7 @@ extern "C" __global__ void primitives(const __grid_constant__ Tensors tensors, R
 
   auto product = scores.packed();
   shared.product[0].warp_rows(warp).write(product);
+  complete_warp_writes();
   __syncthreads();
   sum.clear();
   start_accumulating(sum, product, shared.b[0]);

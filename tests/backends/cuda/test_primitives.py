@@ -40,7 +40,9 @@ def test_copies_and_products_of_a_documents_last_rows(dim):
     with driver.gpu_at(0) as gpu:
         maps = ragged(tensors[0], 64) + ragged(tensors[1], 64) + ragged(tensors[2], 16)
         arguments = maps, struct.pack("5i", *rows), struct.pack("P", results.data_ptr())
-        driver.launch(driver.load_function(compiled(dim), "primitives"), 1, 128, SHARED_BYTES, gpu.stream(), *arguments)
+        driver.launch(
+            driver.load_function(compiled(dim), "primitives"), 1, 128, SHARED_BYTES, gpu.stream(), *arguments
+        )
 
     product = a @ b.T
     wrong = {

@@ -1,0 +1,112 @@
+// dK, dV and the sum of dQ in one pass: five products a step, where the two separate kernels take seven.
+//
+// dQ = dS K needs the dS of both warpgroups, so it runs one step late. They then never wait for each
+// other, and one's exponentials run under the other's products.
+#include "attention/dq_sum.cuh"
+#include "attention/key_gradients.cuh"
+#include "attention/roles.cuh"
+
+static_assert(WARPGROUPS == 2 && STEP * DIM == 2 * SLAB_ROWS * PANEL, "each takes 64 x 64 of a step's dQ");
+
+constexpr int KV_SLOTS = DIM == 64 ? 2 : 1;
+constexpr int SLOTS = DIM == 64 ? 2 : 3;
+constexpr int DS_SLOTS = 2;
+
+// While wgmma keeps shared memory busy, a load from it takes some 200 cycles. Short steps have the
+// registers to hide that, and to finish their exponentials under dP.
+constexpr bool AHEAD = STEP == 64 && !SOFTCAP;
+
+struct Shared {
+  KeyTiles<WARPGROUPS> keys[KV_SLOTS];
+  QueryTiles queries[SLOTS];
+  SharedTile<SLAB_ROWS, STEP> ds[DS_SLOTS][WARPGROUPS];
+  union {
+    StagedRows dq;
+    SharedTile<WARP_ROWS> dk_or_dv;
+  } staging[WARPS];
+  StreamState<KV_SLOTS, SLOTS> stream;
+  RingBarriers<DS_SLOTS> ds_barriers;
+  WorkQueue queue;
+
+  DEVICE void init() {
+    stream.init();
+    ds_barriers.init(WARPS);
+  }
+};
+
+DEVICE void compute(Shared& shared, int warp, const Tensors& tensors, const Schedule& schedule,
+                    const Call& call) {
+  Ring kv_ring(shared.stream.kv_barriers);
+  Ring ring(shared.stream.barriers);
+  Ring ds_writer(shared.ds_barriers), ds_reader(shared.ds_barriers);
+  const int warpgroup = warp / 4;
+  // The warpgroups halve dQ by columns if it has two panels, and else by rows.
+  const int dq_panel = PANELS == 2 ? warpgroup : 0, dq_slab = PANELS == 2 ? 0 : warpgroup;
+  StagedRows& staged = shared.staging[warp].dq;
+
+  for_each_item(shared.queue, [&](const Work& work, int steps) {
+    Rows owed = work.columns_from(0, 0);  // this warp's queries of the previous step
+    const int kv_slot = kv_ring.next_full();
+    const KeyTiles<WARPGROUPS>& keys = shared.keys[kv_slot];
+    KeyGradients gradients;
+
+    for (int index = 0; index < steps; ++index) {
+      const int slot = ring.next_full();
+      const QueryTiles& queries = shared.queries[slot];
+      const Scores<KEYS> rules{work, shared.stream.steps[slot], warp, schedule, call};
+      ColumnValues::OfThread lse_log2;
+      if (AHEAD) lse_log2 = shared.stream.lse_log2[slot].read();
+      Fragment<STEP> scores, dp;
+      start_product(scores, keys.k[warpgroup], queries.q);
+      start_product(dp, keys.v[warpgroup], queries.dout);
+      finish<1>(scores);
+      rules.cap_and_mask(scores);
+      if (!AHEAD) lse_log2 = shared.stream.lse_log2[slot].read();
+      int ds_slot;
+      gradients.differentiate(scores, dp, {rules, rules.kept()}, lse_log2, shared.stream.delta[slot], [&] {
+        if (!AHEAD) return;
+        // The branch in this wait keeps ptxas from moving the wait for dP above the exponentials.
+        scores.pin();
+        ds_slot = ds_writer.next_empty();
+      });
+      if (!AHEAD) ds_slot = ds_writer.next_empty();
+      shared.ds[ds_slot][warpgroup].warp_rows(warp % 4).write(gradients.ds);
+
+      if (index == 0) {
+        gradients.start_sums(queries);
+        complete_warp_writes();
+        ds_writer.publish(ds_slot);
+        finish<0>(gradients.dk, gradients.dv);
+      } else {
+        Fragment<PANEL> dq;
+        const int owed_slot = ds_reader.next_full();
+        start_transposed_product(dq, shared.ds[owed_slot], dq_slab, keys.k, dq_panel);
+        gradients.start_sums(queries);
+        finish<2>(dq);
+        ds_reader.release(owed_slot);
+        staged.write(dq, owed);
+        complete_warp_writes();  // the fence is slow, so dS and dQ share one
+        ds_writer.publish(ds_slot);
+        staged.add_to_sum(owed, dq_panel, call);
+        finish<0>(gradients.dk, gradients.dv);
+      }
+      ring.release(slot);
+      owed.first = rules.step.column + dq_slab * SLAB_ROWS + warp % 4 * WARP_ROWS;
+      owed.head = rules.step.head;
+    }
+
+    const Rows rows = work.rows_of(warp, schedule);
+    Fragment<PANEL> dq;
+    const int owed_slot = ds_reader.next_full();
+    start_transposed_product(dq, shared.ds[owed_slot], dq_slab, keys.k, dq_panel);
+    finish<0>(dq);
+    ds_reader.release(owed_slot);
+    kv_ring.release(kv_slot);
+    staged.write(dq, owed);
+    complete_warp_writes();
+    staged.add_to_sum(owed, dq_panel, call);
+    gradients.store(tensors, shared.staging[warp].dk_or_dv.warp_rows(0), rows, call);
+  });
+}
+
+SPECIALISED_KERNEL(ds_attn_backward_fused)

@@ -1,0 +1,81 @@
+"""What only the CUDA backend has: its choices of kernel, its memory, its streams and its compiles."""
+
+import pytest
+import torch
+
+import ds_attn
+from ds_attn.backends.cuda import compiler, variants
+from tests.ops.draws import EDGES, Draw, Limits, Variant
+from tests.ops.targets import CUDA
+from tests.oracle import check_attention
+
+pytestmark = CUDA.marks
+
+
+def tensors(tokens, heads=8, kv_heads=2, dim=128):
+    shapes = [(tokens, count, dim) for count in (heads, kv_heads, kv_heads)]
+    return [torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True) for shape in shapes]
+
+
+def both_passes(inputs, packing, **options):
+    out = ds_attn.attention(*inputs, packing=packing, causal=True, backend="cuda", **options)
+    return out, *torch.autograd.grad(out, inputs, out)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        Variant(torch.bfloat16, 64),
+        Variant(torch.bfloat16, 128),
+        Variant(torch.float16, 64, alibi=True),
+        Variant(torch.float16, 128, softcap=True, alibi=True),
+    ],
+    ids=str,
+)
+def test_the_kernels_for_long_documents_hold_on_short_ones(variant, monkeypatch):
+    monkeypatch.setattr(variants, "FUSED_FROM_REACH", {64: 0, 128: 0})
+    monkeypatch.setattr(variants, "LONG_STEPS_FROM_REACH", 0)
+    limits = Limits(length=1100, documents=9, heads=12, other_dims=False)
+    for number in range(100, 116):
+        call = Draw(variant, number, "cuda", limits).call(EDGES if number == 100 else None)
+        check_attention(**call | {"deterministic": False}, backend="cuda")
+
+
+@pytest.mark.parametrize("lengths", [[4000, 4000], [4000, *[1] * 4000], [2] * 4000])
+def test_the_workspace_is_at_most_an_fp32_dq_and_a_few_values_a_row(lengths):
+    inputs, packing = tensors(8000), ds_attn.Packing.from_lengths(lengths)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    results = both_passes(inputs, packing)
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    assert peak - sum(result.nbytes for result in results) <= 4 * inputs[0].numel() + 32 * 8000 * 8
+
+
+def test_new_lengths_and_head_counts_neither_compile_nor_synchronise(monkeypatch):
+    both_passes(tensors(10), ds_attn.Packing.from_lengths([10]))
+    monkeypatch.setattr(compiler, "cubins", None)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        shapes = [
+            both_passes(tensors(length, *heads), ds_attn.Packing.from_lengths([length]), **options)[1].shape
+            for length, heads, options in [
+                (6000, (3, 1), {}),
+                (77, (4, 4), {}),
+                (999, (8, 2), {"window": 64}),
+            ]
+        ]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert shapes == [(6000, 3, 128), (77, 4, 128), (999, 8, 128)]
+
+
+def test_streams_that_share_a_packing_do_not_disturb_each_other():
+    inputs, packing = tensors(3000), ds_attn.Packing.from_lengths([100] * 30)
+    expected = both_passes(inputs, packing)
+    torch.cuda.synchronize()
+    results = []
+    for stream in [torch.cuda.Stream() for _ in range(3)] * 3:
+        with torch.cuda.stream(stream):
+            results.append(both_passes([tensor.detach().requires_grad_() for tensor in inputs], packing))
+    torch.cuda.synchronize()
+    assert all(all(map(torch.equal, result, expected)) for result in results)

@@ -1,0 +1,93 @@
+"""Plans cover every row once, list exactly the visible blocks, and keep the card balanced."""
+
+import heapq
+
+import numpy as np
+import pytest
+import torch
+
+from ds_attn import BlockLayout
+from ds_attn.backends.cuda.listed_steps import list_steps
+from ds_attn.backends.cuda.plan import Geometry, column_range, make_plan, mean_reach
+from ds_attn.backends.cuda.variants import Features, Variant
+from ds_attn.backends.interface import Documents, Options
+
+BLOCKS = 132
+KERNELS = ["forward", "backward_keys", "backward_wide_keys"]
+
+
+def packed(q_lengths, k_lengths=None):
+    q, k = np.array(q_lengths), np.array(q_lengths if k_lengths is None else k_lengths)
+    return Documents(1, int(q.sum()), int(k.sum()), 0 * q, q.cumsum() - q, q, k.cumsum() - k, k)
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(("kernel", "warpgroups"), [*((kernel, 2) for kernel in KERNELS), ("forward", 3)])
+def test_tiles_cover_every_row_once(kernel, warpgroups, seed):
+    random = np.random.default_rng(seed)
+    documents = packed(*random.choice([0, 1, 63, 64, 65, 191, 192, 193, 700], (2, 12)))
+    variant = Variant(kernel, Features(True, 64), warpgroups)
+    geometry = Geometry.of(variant, int(random.choice([2, 4, 6, 16])), 2)
+    plan = make_plan(documents, Options(1.0, right=0), geometry, BLOCKS)
+
+    rows, columns = documents.q_length, documents.k_length
+    if variant.rows_are_keys:
+        rows, columns = columns, rows
+    covered = np.zeros(rows.sum(), int)
+    for document, _, row_start, begin, end, column_start, length, diagonal in plan.tiles:
+        assert 0 <= begin < end <= min(rows[document], begin + 64 * variant.slabs // geometry.stack)
+        assert (column_start, length) == (columns[:document].sum(), columns[document])
+        assert diagonal == columns[document] - rows[document]
+        covered[row_start + begin : row_start + end] += 1
+    assert (covered == 1).all()
+    assert geometry.units % plan.section_units == 0
+
+
+@pytest.mark.parametrize("layout_heads", [1, 4])
+@pytest.mark.parametrize("block", [16, 32, 64, 128])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_listed_steps_hold_the_layouts_blocks_and_no_empty_step(kernel, block, layout_heads):
+    torch.manual_seed(block)
+    mask = torch.rand(layout_heads, 512 // block, 512 // block) < 0.3
+    layout, documents = BlockLayout.from_mask(mask, block), packed([512])
+    variant = Variant(kernel, Features(True, 64, layout=True))
+    geometry = Geometry.of(variant, 4, 2)
+    plan = make_plan(documents, Options(1.0, layout=layout), geometry, BLOCKS)
+    ranges, steps = list_steps(layout, documents, plan, geometry)
+
+    listed = np.zeros((4, 32, 32), bool)
+    for tile, unit in np.ndindex(ranges.shape[:2]):
+        first, count = ranges[tile, unit]
+        for column, member, blocks in steps[first : first + count].tolist():
+            assert blocks != 0
+            for bit in (bit for bit in range(32) if blocks >> bit & 1):
+                listed[
+                    unit * geometry.members + member,
+                    plan.tiles[tile, 3] // 16 + bit // 4,
+                    column // 16 + bit % 4,
+                ] = 1
+    expected = mask.expand(4, -1, -1).numpy().repeat(block // 16, 1).repeat(block // 16, 2)
+    assert (listed == (expected.transpose(0, 2, 1) if variant.rows_are_keys else expected)).all()
+
+
+@pytest.mark.parametrize("lengths", [[4096] * 4, [32768], [9000, 5000, *range(50, 1500, 60)], [300] * 200])
+@pytest.mark.parametrize("kernel", ["forward", "backward_fused"])
+def test_the_order_keeps_the_blocks_busy_to_the_end(kernel, lengths):
+    variant = Variant(kernel, Features(True, 128))
+    geometry = Geometry.of(variant, 32, 8)
+    plan = make_plan(packed(lengths), Options(1.0, right=0), geometry, BLOCKS)
+    _, _, _, begin, end, _, columns, diagonal = plan.tiles.T
+    first, last = column_range(begin, end, diagonal, columns, plan.before, plan.after)
+    costs = np.tile((last - first).repeat(plan.section_units), geometry.units // plan.section_units)
+
+    busy_until = [0] * BLOCKS
+    for cost in costs.tolist():
+        heapq.heapreplace(busy_until, busy_until[0] + cost)
+    assert max(busy_until) <= 1.03 * costs.sum() / BLOCKS
+
+
+def test_reach_is_the_mean_number_of_visible_keys():
+    documents = packed([1000, 3000])
+    assert mean_reach(documents, Options(1.0)) == 2500
+    assert mean_reach(documents, Options(1.0, right=0)) == 1250
+    assert mean_reach(documents, Options(1.0, left=100, right=0)) == 100
