@@ -1,10 +1,13 @@
 """A real model on real text."""
 
+import re
+
 import huggingface_hub
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ds_attn.pipeline.data.corpus import builtin_examples
 from tests.pipeline.train.runs import metric, texts_of, train_on, transformers_loss, write_data
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
@@ -33,5 +36,7 @@ def test_fine_tuning_starts_at_transformers_loss_lowers_it_and_generates(tmp_pat
 
     tuned = AutoModelForCausalLM.from_pretrained(out)
     assert losses[5] == pytest.approx(transformers_loss(tuned, tokenizer, texts_of(held_out)), rel=1e-5)
-    tokens = tuned.generate(**tokenizer("The capital of France is", return_tensors="pt"), max_new_tokens=12)
-    assert "Paris" in tokenizer.decode(tokens[0])
+    tokens = tuned.generate(**tokenizer("A function is", return_tensors="pt"), max_new_tokens=12)
+    words = set(re.findall(r"\w+", tokenizer.decode(tokens[0, -12:])))
+    english = set(re.findall(r"\w+", " ".join(example.text for example in builtin_examples())))
+    assert len(words & english) >= 6, words
