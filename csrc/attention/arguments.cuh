@@ -16,7 +16,7 @@ struct alignas(16) Tile {
 // A step that a block layout does not hide.
 struct ListedStep {
   int column;
-  int member;       // which query head of the group
+  int member;       // which of the unit's query heads
   uint32_t blocks;  // 4 bits a warp: the blocks of 16 columns that its rows see
 };
 
@@ -34,6 +34,7 @@ struct Schedule {
   uint32_t last_item;  // tile_count * units - 1
   int section_units;  // all tiles run for so many units before the next units begin
   int stack_log2;     // a slab holds 2^stack_log2 query heads, for fewer tokens
+  int members;        // if rows are keys, the query heads that a unit walks through
   int before, after;  // a row sees so many columns on each side of its own
 };
 

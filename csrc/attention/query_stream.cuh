@@ -1,5 +1,5 @@
 // The loading side of the dK/dV kernels: K and V are resident, while Q, dO and the queries' statistics
-// stream past, for every head of the group.
+// stream past, for each of the unit's query heads.
 #pragma once
 #include "attention/scheduler.cuh"
 
@@ -80,7 +80,7 @@ DEVICE void load(Shared& shared, const Tensors& tensors, const Schedule& schedul
       work.prefetch_rows(tensors.v, schedule, KEY_SLABS);
     }
     for (int index = 0; index < work.steps; ++index) {
-      const Step step = walk.next(work, schedule, call);
+      const Step step = walk.next(work, schedule);
       const int slot = ring.next_empty();
       if (elected()) {
         shared.stream.steps[slot] = step;

@@ -3,7 +3,7 @@
 #include "attention/mask.cuh"
 
 // The steps of one item, last column first: items of one document then read the same columns at about
-// the same time, and find them in L2. If rows are keys, each step is taken for every head of the group.
+// the same time, and find them in L2. If rows are keys, each step is taken for each of the unit's heads.
 template <RowsAre ROWS>
 class Walk {
   int first;  // column, or index into the listed steps
@@ -29,11 +29,11 @@ class Walk {
   }
 
   // An item that sees nothing takes one hidden step, so that its zeros are written like any result.
-  DEVICE int steps(const Call& call) const {
-    return LAYOUT ? max(count, 1) : ROWS == KEYS ? count * call.group : count;
+  DEVICE int steps(const Schedule& schedule) const {
+    return LAYOUT ? max(count, 1) : ROWS == KEYS ? count * schedule.members : count;
   }
 
-  DEVICE Step next(const Work& work, const Schedule& schedule, const Call& call) {
+  DEVICE Step next(const Work& work, const Schedule& schedule) {
     Step step;
     if constexpr (LAYOUT) {
       const ListedStep listed = count ? schedule.listed_steps[first + index--] : ListedStep{work.tile.columns};
@@ -42,7 +42,7 @@ class Walk {
       step = {first + index * STEP, work.column_head + member};
       if (ROWS == QUERIES) {
         --index;
-      } else if (++member == call.group) {
+      } else if (++member == schedule.members) {
         member = 0;
         index = (index ? index : count) - 1;
       }
@@ -67,11 +67,13 @@ DEVICE void claim_items(WorkQueue& queue, const Schedule& schedule, const Call& 
     const int unit = round / schedule.tile_count * schedule.section_units + item % schedule.section_units;
     const Tile tile = schedule.tiles[tile_index];
     Walk<ROWS> walk(tile, tile_index * schedule.units + unit, schedule);
-    const int row_head = unit << schedule.stack_log2;
-    const int column_head = ROWS == KEYS ? unit * call.group : uint32_t(row_head) / call.group;
+    const int query_head = ROWS == KEYS ? unit * schedule.members : unit << schedule.stack_log2;
+    const int key_head = uint32_t(query_head) / call.group;
+    const int row_head = ROWS == KEYS ? key_head : query_head;
+    const int column_head = ROWS == KEYS ? query_head : key_head;
 
     const int slot = ring.next_empty();
-    if (elected()) queue.items[slot] = Work{tile, row_head, column_head, walk.steps(call)};
+    if (elected()) queue.items[slot] = Work{tile, row_head, column_head, unit, walk.steps(schedule)};
     __syncwarp();
     ring.publish(slot);
     load(queue.items[slot], walk);

@@ -10,7 +10,8 @@ enum RowsAre { QUERIES, KEYS };
 struct Work {
   Tile tile;
   int row_head;     // the first one, if heads are stacked
-  int column_head;  // the first of the group, if rows are keys
+  int column_head;  // the first of the members, if rows are keys
+  int unit;
   int steps;        // at least 1; 0 ends the block
 
   // The rows of a computing warp; those of a warpgroup's first warp begin its slab.
@@ -18,6 +19,11 @@ struct Work {
     const int tokens = SLAB_ROWS >> schedule.stack_log2, row = warp % 4 * WARP_ROWS;
     return {tile.batch, tile.row_start, tile.end, tile.begin + warp / 4 * tokens + (row & (tokens - 1)),
             row_head + (row << schedule.stack_log2) / SLAB_ROWS};
+  }
+
+  // Where a warp's dK and dV go. Units that share a key head each write their part as a head of its own.
+  DEVICE Rows key_results_of(int warp) const {
+    return {tile.batch, tile.row_start, tile.end, tile.begin + warp * WARP_ROWS, unit};
   }
 
   DEVICE Rows columns_from(int column, int head) const {

@@ -95,7 +95,7 @@ DEVICE void compute(Shared& shared, int warp, const Tensors& tensors, const Sche
       owed.head = rules.step.head;
     }
 
-    const Rows rows = work.rows_of(warp, schedule);
+    const Rows rows = work.key_results_of(warp);
     Fragment<PANEL> dq;
     const int owed_slot = ds_reader.next_full();
     start_transposed_product(dq, shared.ds[owed_slot], dq_slab, keys.k, dq_panel);

@@ -80,7 +80,7 @@ DEVICE void compute(Shared& shared, int warp, const Tensors& tensors, const Sche
     }
     kv_ring.release(kv_slot);
     settle_sums();
-    gradients.store(tensors, shared.staging[warp].warp_rows(0), work.rows_of(warp, schedule), call);
+    gradients.store(tensors, shared.staging[warp].warp_rows(0), work.key_results_of(warp), call);
   });
 }
 

@@ -55,7 +55,7 @@ DEVICE void load(Shared& shared, const Tensors& tensors, const Schedule& schedul
       work.load_rows(shared.dout[q_slot], tensors.dout, schedule, q_ring.full(q_slot));
     }
     for (int left = work.steps; left > 0; --left) {
-      const Step step = walk.next(work, schedule, call);
+      const Step step = walk.next(work, schedule);
       shared.stream.load(ring, SHORT_RING ? tensors.v : tensors.k, work, step);
       shared.stream.load(ring, SHORT_RING ? tensors.k : tensors.v, work, step);
     }

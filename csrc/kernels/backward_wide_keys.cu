@@ -90,7 +90,7 @@ DEVICE void accumulate(Shared& shared, int warp, const Ragged& result, const Sch
     }
     // Only this warp reads these rows of K or V, so its results can go out through them.
     sum.scale(SUM == DV ? call.keep_scale : call.scale);
-    result.store(sum, resident.warp_rows(warp), work.rows_of(warp, schedule));
+    result.store(sum, resident.warp_rows(warp), work.key_results_of(warp));
     wait_until_stores_are_read();
     kv_ring.release(0);
   });

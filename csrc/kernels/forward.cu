@@ -30,7 +30,7 @@ DEVICE void load(Shared& shared, const Tensors& tensors, const Schedule& schedul
   Ring ring(shared.stream.barriers);
   claim_items<QUERIES>(shared.queue, schedule, call, [&](const Work& work, Walk<QUERIES>& walk) {
     if (Q_SLOTS == 1 && elected()) work.prefetch_rows(tensors.q, schedule);
-    Step step = walk.next(work, schedule, call);
+    Step step = walk.next(work, schedule);
     shared.stream.load(ring, tensors.k, work, step);
     const int q_slot = q_ring.next_empty();
     if (elected()) {
@@ -40,7 +40,7 @@ DEVICE void load(Shared& shared, const Tensors& tensors, const Schedule& schedul
     // K runs one step ahead of V, as they are used.
     for (int left = work.steps - 1; left > 0; --left) {
       const int previous = step.column;
-      step = walk.next(work, schedule, call);
+      step = walk.next(work, schedule);
       shared.stream.load(ring, tensors.k, work, step);
       shared.stream.load(ring, tensors.v, work, {previous});
     }

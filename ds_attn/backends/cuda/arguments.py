@@ -18,7 +18,7 @@ class ListedStep(ctypes.Structure):
 
 class Schedule(ctypes.Structure):
     _fields_ = _fields(c_void_p, "tiles ranges listed_steps") + _fields(
-        c_int32, "tile_count units last_item section_units stack_log2 before after"
+        c_int32, "tile_count units last_item section_units stack_log2 members before after"
     )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from ds_attn.backends.cuda import driver
 from ds_attn.backends.cuda.arguments import Call
 from ds_attn.backends.cuda.prepared import Prepared, SplitBackward
+from ds_attn.backends.cuda.scheduled import ScheduledKernel
 from ds_attn.backends.cuda.tensor_map import addressable, strided
 from ds_attn.backends.cuda.variants import ROW_PASS_THREADS, Variant
 from ds_attn.backends.interface import Documents, Gradients, Inputs, Options, sink_gradient
@@ -48,7 +49,7 @@ def backward(
         return Gradients(dq, dk, dv, None if inputs.sinks is None else torch.zeros_like(inputs.sinks))
     q, k, v = _operands(inputs, options)
     out, dout, lse = addressable(out), addressable(dout), lse.contiguous()
-    dq, dk, dv = _result_like(q, documents), _result_like(k, documents), _result_like(v, documents)
+    dq = _result_like(q, documents)
     lse_log2, delta = torch.empty_like(lse), torch.empty_like(lse)
     call = prepared.call(inputs)
     call.lse, call.lse_log2, call.delta = lse.data_ptr(), lse_log2.data_ptr(), delta.data_ptr()
@@ -60,12 +61,12 @@ def backward(
         kernels = prepared.backward(documents)
         if isinstance(kernels, SplitBackward):
             kernels.queries.launch(call, (q, out, dout), (k, v), (dq,))
-            kernels.keys.launch(call, (k, v), (q, dout), (dk, dv))
+            dk, dv = _key_gradients(kernels.keys, call, (k, v), (q, dout), documents, kernels.parts)
         else:
             dq_sum = torch.empty_like(dq, dtype=torch.float32)
             call.dq_sum = dq_sum.data_ptr()
             _row_pass(prepared, kernels.prepare, call, out, dout)
-            kernels.keys.launch(call, (k, v), (q, dout), (dk, dv))
+            dk, dv = _key_gradients(kernels.keys, call, (k, v), (q, dout), documents)
             _row_pass(prepared, kernels.finish, call, dq)
 
     if options.scale <= 0:
@@ -73,6 +74,25 @@ def backward(
     dsinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, lse, delta)
     head_dim = prepared.head_dim
     return Gradients(_unpadded(dq, head_dim), _unpadded(dk, head_dim), _unpadded(dv, head_dim), dsinks)
+
+
+def _key_gradients(
+    kernel: ScheduledKernel,
+    call: Call,
+    resident: tuple[Tensor, Tensor],
+    streamed: tuple[Tensor, Tensor],
+    documents: Documents,
+    parts: int = 1,
+) -> tuple[Tensor, Tensor]:
+    like = resident[0]
+    if parts > 1:
+        *tokens, heads, dim = like.shape
+        like = like[..., :1, :].expand(*tokens, heads * parts, dim)
+    dk, dv = results = _result_like(like, documents), _result_like(like, documents)
+    kernel.launch(call, resident, streamed, results)
+    if parts > 1:
+        dk, dv = (result.unflatten(-2, (-1, parts)).sum(-2, dtype=like.dtype) for result in results)
+    return dk, dv
 
 
 def _row_pass(prepared: Prepared, variant: Variant, call: Call, *tensors: Tensor) -> None:

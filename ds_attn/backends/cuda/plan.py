@@ -20,6 +20,8 @@ BEGIN, END, COLUMNS, DIAGONAL = (
 # How much streamed data the units that run together may keep alive in L2.
 _SECTION_BYTES = 16 * 2**20
 _COST_UNIT = 64  # columns
+_KEY_TILE = 128
+_SHORT_ITEM = 1024  # columns; dividing such an item saves less time than the sum takes
 
 
 class Geometry(NamedTuple):
@@ -33,11 +35,12 @@ class Geometry(NamedTuple):
     column_bytes: int  # of the streamed tensors, per unit
 
     @classmethod
-    def of(cls, variant: Variant, heads: int, kv_heads: int) -> "Geometry":
+    def of(cls, variant: Variant, heads: int, kv_heads: int, parts: int = 1) -> "Geometry":
+        """`parts` is the number of units that share a key head, if rows are keys."""
         group = heads // kv_heads
         head_bytes = variant.features.dim * (8 if variant.fused else 4)
         if variant.rows_are_keys:
-            return cls(True, variant.slabs, kv_heads, 1, group, head_bytes * group)
+            return cls(True, variant.slabs, kv_heads * parts, 1, group // parts, head_bytes * group // parts)
         # Stacked heads make tiles short in tokens, so less is wasted at document ends and on windows.
         stack = 1 if variant.features.layout else min(group & -group, SLAB_ROWS // WARP_ROWS)
         return cls(False, variant.slabs, heads // stack, stack, 1, -(-head_bytes * stack // group))
@@ -55,6 +58,23 @@ def mean_reach(documents: Documents, options: Options) -> float:
     half = documents.k_length // 2
     left, right = (half if side is None else np.minimum(half, side) for side in (options.left, options.right))
     return int((left + right) @ documents.q_length) / max(int(documents.q_length.sum()), 1)
+
+
+def group_parts(documents: Documents, options: Options, heads: int, kv_heads: int, blocks: int) -> int:
+    """Among how many units dK and dV divide the query heads of a key head.
+
+    One unit needs no sum afterwards. But with few key heads and tokens, its longest item would keep
+    one block at work while the others idle.
+    """
+    group, queries = heads // kv_heads, int(documents.q_length.max())
+    if options.left is not None and options.right is not None:
+        queries = min(queries, options.left + options.right + _KEY_TILE)
+    longest = group * queries
+    mean = heads * mean_reach(documents, options) * int(documents.q_length.sum()) / (_KEY_TILE * blocks)
+    # The parts must take no more memory than an fp32 dQ.
+    most = group * documents.q_len // max(documents.q_len, documents.k_len)
+    choices = [parts for parts in range(1, max(most, 1) + 1) if group % parts == 0]
+    return next((parts for parts in choices if longest / parts <= max(1.25 * mean, _SHORT_ITEM)), choices[-1])
 
 
 def column_range(

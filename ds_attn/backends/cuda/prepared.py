@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ds_attn.backends.cuda import driver, variants
 from ds_attn.backends.cuda.arguments import Call
-from ds_attn.backends.cuda.plan import Geometry, mean_reach
+from ds_attn.backends.cuda.plan import Geometry, group_parts, mean_reach
 from ds_attn.backends.cuda.scheduled import ScheduledKernel
 from ds_attn.backends.cuda.variants import Features, Variant
 from ds_attn.backends.interface import Documents, Inputs, Options
@@ -15,6 +15,7 @@ from ds_attn.backends.interface import Documents, Inputs, Options
 class SplitBackward(NamedTuple):
     queries: ScheduledKernel
     keys: ScheduledKernel
+    parts: int  # `keys` writes so many heads for each key head, to be summed
 
 
 class FusedBackward(NamedTuple):
@@ -68,20 +69,27 @@ class Prepared:
 
     def backward(self, documents: Documents) -> SplitBackward | FusedBackward:
         if self._backward is None:
-            split = variants.split_backward_variants(self._features)
-            fused = variants.fused_backward_variants(self._features)
-            self.gpu.load(split + fused)
-            # The sum of dQ has whole panels; for other head sizes it would outgrow an fp32 dQ.
-            may_fuse = fused and not self._options.deterministic and self.head_dim == self._features.dim
-            if may_fuse and self._reach >= variants.FUSED_FROM_REACH[self.head_dim]:
-                prepare, keys, finish = fused
-                self._backward = FusedBackward(prepare, self._schedule(keys, documents), finish)
-            else:
-                self._backward = SplitBackward(*(self._schedule(variant, documents) for variant in split))
+            self._backward = self._choose_backward(documents)
         return self._backward
 
-    def _schedule(self, variant: Variant, documents: Documents) -> ScheduledKernel:
-        geometry = Geometry.of(variant, self.heads, self._kv_heads)
+    def _choose_backward(self, documents: Documents) -> SplitBackward | FusedBackward:
+        queries, keys = split = variants.split_backward_variants(self._features)
+        fused = variants.fused_backward_variants(self._features)
+        self.gpu.load(split + fused)
+        parts = group_parts(documents, self._options, self.heads, self._kv_heads, self.gpu.multiprocessors)
+        # Beside parts, or for heads that do not fill their panels, the workspace would outgrow an fp32 dQ.
+        may_fuse = (
+            fused and not self._options.deterministic and parts == 1 and self.head_dim == self._features.dim
+        )
+        if may_fuse and self._reach >= variants.FUSED_FROM_REACH[self.head_dim]:
+            prepare, keys, finish = fused
+            return FusedBackward(prepare, self._schedule(keys, documents), finish)
+        return SplitBackward(
+            self._schedule(queries, documents), self._schedule(keys, documents, parts), parts
+        )
+
+    def _schedule(self, variant: Variant, documents: Documents, parts: int = 1) -> ScheduledKernel:
+        geometry = Geometry.of(variant, self.heads, self._kv_heads, parts)
         return ScheduledKernel(self.gpu, variant, documents, self._options, geometry)
 
     @cached_property

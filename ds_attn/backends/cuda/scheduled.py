@@ -29,6 +29,7 @@ class _UploadedPlan:
                 last_item=items - 1,
                 section_units=plan.section_units,
                 stack_log2=geometry.stack.bit_length() - 1,
+                members=geometry.members,
                 before=plan.before,
                 after=plan.after,
             )

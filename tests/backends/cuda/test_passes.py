@@ -35,15 +35,24 @@ def both_passes(inputs, packing, **options):
 def test_the_kernels_for_long_documents_hold_on_short_ones(variant, monkeypatch):
     monkeypatch.setattr(variants, "FUSED_FROM_REACH", {64: 0, 128: 0})
     monkeypatch.setattr(variants, "LONG_STEPS_FROM_REACH", 0)
+    monkeypatch.setattr("ds_attn.backends.cuda.prepared.group_parts", lambda *_: 1)
     limits = Limits(length=1100, documents=9, heads=12, other_dims=False)
     for number in range(100, 116):
         call = Draw(variant, number, "cuda", limits).call(EDGES if number == 100 else None)
         check_attention(**call | {"deterministic": False}, backend="cuda")
 
 
+@pytest.mark.parametrize(("dim", "block"), [(64, None), (128, 64), (256, None)])
+def test_query_heads_divided_among_units(dim, block):
+    q, k, v = (tensor.detach()[None] for tensor in tensors(700, 12, 2, dim))
+    layout = block and ds_attn.BlockLayout.from_mask(torch.rand(12, 11, 11) < 0.6, block)
+    check_attention(q, k, v, backend="cuda", causal=True, layout=layout)
+
+
+@pytest.mark.parametrize("kv_heads", [2, 8])
 @pytest.mark.parametrize("lengths", [[4000, 4000], [4000, *[1] * 4000], [2] * 4000])
-def test_the_workspace_is_at_most_an_fp32_dq_and_a_few_values_a_row(lengths):
-    inputs, packing = tensors(8000), ds_attn.Packing.from_lengths(lengths)
+def test_the_workspace_is_at_most_an_fp32_dq_and_a_few_values_a_row(lengths, kv_heads):
+    inputs, packing = tensors(8000, 8, kv_heads), ds_attn.Packing.from_lengths(lengths)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     results = both_passes(inputs, packing)

@@ -8,7 +8,7 @@ import torch
 
 from ds_attn import BlockLayout
 from ds_attn.backends.cuda.listed_steps import list_steps
-from ds_attn.backends.cuda.plan import Geometry, column_range, make_plan, mean_reach
+from ds_attn.backends.cuda.plan import Geometry, column_range, group_parts, make_plan, mean_reach
 from ds_attn.backends.cuda.variants import Features, Variant
 from ds_attn.backends.interface import Documents, Options
 
@@ -84,6 +84,23 @@ def test_the_order_keeps_the_blocks_busy_to_the_end(kernel, lengths):
     for cost in costs.tolist():
         heapq.heapreplace(busy_until, busy_until[0] + cost)
     assert max(busy_until) <= 1.03 * costs.sum() / BLOCKS
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "kv_heads", "parts"),
+    [
+        ([4096] * 4, 32, 8, 1),
+        ([4096], 32, 8, 1),
+        ([2048], 32, 8, 2),
+        ([4096], 28, 4, 7),
+        ([8192], 16, 1, 4),
+        ([200], 32, 8, 1),
+        ([2048], 8, 8, 1),
+        ([700], 12, 2, 6),
+    ],
+)
+def test_groups_are_divided_only_when_blocks_would_idle(lengths, heads, kv_heads, parts):
+    assert group_parts(packed(lengths), Options(1.0, right=0), heads, kv_heads, BLOCKS) == parts
 
 
 def test_reach_is_the_mean_number_of_visible_keys():
