@@ -67,7 +67,7 @@ def _obstacle(job: dict[str, Any]) -> Row:
     elif job["liger"] and job["device"] == "cpu":
         reason = "Liger needs a GPU"
     elif not find_spec("transformers") or (job["liger"] and not find_spec("liger_kernel")):
-        reason = "not installed: pip install 'ds-attn[finetune]'"
+        reason = "not installed: pip install transformers liger-kernel"
     return {"status": "skipped", "reason": reason} if reason else {}
 
 

@@ -30,28 +30,34 @@ def measure(case: Case, lineup: Lineup, dtype: torch.dtype, device: torch.device
     lengths = random.Random(0).choices(range(1, min(max(case.lengths), 256) + 2), k=PLANNED_DOCUMENTS)
     many = Problem(replace(case, lengths=tuple(lengths)), dtype, device)
     for contender, attend in attends.items():
-        calls = [_call_us(problem, attend) for _ in range(rounds * _CALLS_PER_ROUND)]
-        forward, backward = map(median, zip(*calls, strict=True))
+        times = [_call_us(problem, attend, _CALLS_PER_ROUND) for _ in range(rounds)]
+        forward, backward = map(median, zip(*times, strict=True))
         rows[contender] |= {"forward_us": forward, "backward_us": backward}
         if contender.ours:
             rows[contender]["planning_us"] = median(_planning_us(many, contender) for _ in range(rounds))
     return list(rows.values())
 
 
-def _call_us(problem: Problem, attend: Attend) -> tuple[float, float]:
-    """The backward figure includes autograd's own hand-over to its thread."""
+def _call_us(problem: Problem, attend: Attend, calls: int) -> tuple[float, float]:
+    """The mean of several calls that share one backward pass, as the layers of a model do."""
+    inputs = [[tensor.detach().requires_grad_() for tensor in problem.inputs] for _ in range(calls)]
+    leaves = [tensor for call in inputs for tensor in call]
+    if problem.device.type == "cuda":
+        torch.cuda.synchronize()
     start = time.perf_counter()
-    out = attend(*problem.inputs)
+    outs = [attend(*call) for call in inputs]
     middle = time.perf_counter()
-    problem.backward(out)
-    return (middle - start) * 1e6, (time.perf_counter() - middle) * 1e6
+    gradients = torch.autograd.grad(outs, leaves, [problem.dout] * calls)
+    end = time.perf_counter()
+    del gradients  # a model frees them later, and not in this call
+    return (middle - start) * 1e6 / calls, (end - middle) * 1e6 / calls
 
 
 def _planning_us(problem: Problem, contender: Contender) -> float:
     """Building a packing, and what its first forward and backward take over its second."""
-    if problem.device.type == "cuda":
-        torch.cuda.synchronize()
     start = time.perf_counter()
     attend = contender.prepare(problem)
     building = (time.perf_counter() - start) * 1e6
-    return building + sum(_call_us(problem, attend)) - sum(_call_us(problem, attend))
+    # On one thread, since the time that autograd's thread takes to wake would drown the difference.
+    with torch.autograd.set_multithreading_enabled(False):
+        return building + sum(_call_us(problem, attend, 1)) - sum(_call_us(problem, attend, 1))

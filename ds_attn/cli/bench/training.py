@@ -130,9 +130,8 @@ def _transformers_step(job: Job) -> Step:
     def micro_step(row: PackedRow) -> Tensor:
         tokens, positions, labels, offsets = (tensor.to(job.device, non_blocking=True) for tensor in row)
         packing: dict[str, Any] = {}
-        if job.attention.startswith(
-            "flash"
-        ):  # What the flattening collator adds, to spare each layer the work.
+        if job.attention.startswith("flash"):
+            # What the flattening collator adds, to spare each layer the work.
             packing = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), offsets)
             packing |= dict.fromkeys(("max_length_q", "max_length_k"), int(row.offsets.diff().max()))
         loss = engine(input_ids=tokens, position_ids=positions, labels=labels, **packing).loss
