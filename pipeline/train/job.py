@@ -1,11 +1,13 @@
 """This process among the others: what they agree on, and when they stop."""
 
+import atexit
 import contextlib
 import datetime
 import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
@@ -37,6 +39,11 @@ class Job:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         self.is_first = self.rank == 0
+        if self.size == 1:
+            # DeepSpeed binds no device to a lone rank's group, because later groups would then fail to
+            # split from it. torch warns that a barrier could pick the wrong GPU, harmless without a peer.
+            warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
+            atexit.register(dist.destroy_process_group)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size

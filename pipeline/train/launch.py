@@ -17,6 +17,8 @@ def prepare_rank(share_gpu: bool) -> None:
     if one_host and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # The pipeline's schedule sends and receives in one fixed order, so NCCL loses nothing by keeping it.
+    os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // ranks_here, 1)))
 

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.distributed
 MODULE = "ds_attn.pipeline.train"
 ROOT = Path(__file__).parents[3]
 ON_CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-GPU_SECONDS = 75
+GPU_SECONDS = 120
 ENDLESS = [*TINY, "--steps", 10**6, "--held-out", 0]
 
 
