@@ -11,6 +11,7 @@ DEVICE float* dq_sum_row(const Call& call, int batch, int head, int panel, int t
   return call.dq_sum + (((int64_t(batch) * call.heads + head) * PANELS + panel) * call.q_len + token) * PANEL;
 }
 
+// In floats, from the start of the token's row.
 DEVICE int chunk_offset(int token, int chunk) { return ((chunk & 3) ^ (token & 3)) * 8 + (chunk & 4) * 8; }
 
 // A warp's rows of one panel, on their way to the sum.

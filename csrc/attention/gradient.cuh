@@ -25,7 +25,8 @@ struct Derivative {
   const typename Scores<ROWS>::Bias bias;
   const ElementMask kept;
 
-  DEVICE Derivative(const Scores<ROWS>& rules, ElementMask kept) : call(rules.call), bias(rules.bias()), kept(kept) {}
+  DEVICE Derivative(const Scores<ROWS>& rules, ElementMask kept)
+      : call(rules.call), bias(rules.bias()), kept(kept) {}
 
   // Turns a capped and masked score into the factor of dS: P, times the cap's derivative.
   // Returns the weight that multiplied V.

@@ -38,7 +38,8 @@ class Band {
 
   DEVICE ElementMask visible(int column, uint32_t blocks) const {
     // A thread has 4 places in each block of 16 columns.
-    const uint32_t listed = (blocks & 1) * 0xf | (blocks & 2) * 0x78 | (blocks & 4) * 0x3c0 | (blocks & 8) * 0x1e00;
+    const uint32_t listed =
+        (blocks & 1) * 0xf | (blocks & 2) * 0x78 | (blocks & 4) * 0x3c0 | (blocks & 8) * 0x1e00;
     ElementMask mask;
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = row_in_warp(half);

@@ -12,7 +12,8 @@ struct RowChunk {
 
   DEVICE explicit RowChunk(const Call& call) {
     constexpr int TOKENS = ROW_PASS_THREADS / ROW_CHUNKS;
-    const uint32_t blocks_per_row = (call.q_len + TOKENS - 1) / TOKENS, tokens_block = blockIdx.x / call.heads;
+    const uint32_t blocks_per_row = (call.q_len + TOKENS - 1) / TOKENS;
+    const uint32_t tokens_block = blockIdx.x / call.heads;
     batch = tokens_block / blocks_per_row;
     head = blockIdx.x % call.heads;
     token = tokens_block % blocks_per_row * TOKENS + threadIdx.x / ROW_CHUNKS;
@@ -20,6 +21,7 @@ struct RowChunk {
   }
 
   DEVICE uint4& in(const Strided& tensor) const {
-    return tensor.data[batch * tensor.batch_stride + token * tensor.token_stride + head * tensor.head_stride + chunk];
+    const int64_t row = batch * tensor.batch_stride + token * tensor.token_stride + head * tensor.head_stride;
+    return tensor.data[row + chunk];
   }
 };

@@ -36,7 +36,8 @@ class Walk {
   DEVICE Step next(const Work& work, const Schedule& schedule) {
     Step step;
     if constexpr (LAYOUT) {
-      const ListedStep listed = count ? schedule.listed_steps[first + index--] : ListedStep{work.tile.columns};
+      const ListedStep past_the_end = {work.tile.columns};
+      const ListedStep listed = count ? schedule.listed_steps[first + index--] : past_the_end;
       step = {listed.column, work.column_head + listed.member, listed.blocks};
     } else {
       step = {first + index * STEP, work.column_head + member};

@@ -54,11 +54,13 @@ struct Scores {
     const uint32_t stream = uint32_t(work.tile.batch) * call.heads + query_head();
     const uint32_t query_base = mix(uint32_t(seed) + stream), key_base = mix(uint32_t(seed >> 32) + stream);
     const uint32_t first_row = (ROWS == QUERIES ? query_base : key_base) + work.tile.row_start + rows().first;
-    const uint32_t first_column = (ROWS == QUERIES ? key_base : query_base) + work.tile.column_start + step.column;
+    const uint32_t first_column =
+        (ROWS == QUERIES ? key_base : query_base) + work.tile.column_start + step.column;
     const uint32_t row_keys[2] = {mix(first_row + row_in_warp(0)), mix(first_row + row_in_warp(1))};
     ElementMask mask = {};
     // Unrolled in full, this loop would spill the accumulators.
-    _Pragma("unroll 2") for (int place = 0; place < STEP / 4; ++place) {
+#pragma unroll 2
+    for (int place = 0; place < STEP / 4; ++place) {
       const uint32_t column_key = mix(first_column + column_at(place));
       UNROLL for (int half = 0; half < 2; ++half) {
         mask.places[half] |= uint32_t(mix(row_keys[half] + column_key) >= call.drop_below) << place;

@@ -1,4 +1,4 @@
-// dV = P^T dO and dK = dS^T Q, for heads wider than 128, where one warpgroup cannot hold both sums.
+// dV = P^T dO and dK = dS^T Q, where one warpgroup lacks the registers for both sums, as for wide heads.
 // Two share the same 64 keys: the first computes P and dV, and hands P to the second for dS and dK.
 #include "attention/gradient.cuh"
 #include "attention/query_stream.cuh"
@@ -68,7 +68,8 @@ DEVICE void accumulate(Shared& shared, int warp, const Ragged& result, const Sch
         start_product(scores, resident, queries.q);
         finish<0>(scores);
         rules.cap_and_mask(scores);
-        auto weights = Packed<STEP>::of([&](int i) { return derivative.recompute(scores[i], i, lse_log2(i)); });
+        auto weights =
+            Packed<STEP>::of([&](int i) { return derivative.recompute(scores[i], i, lse_log2(i)); });
         start_accumulating(sum, weights, queries.dout);
         const int handover = handovers.next_empty();
         shared.factors[handover].write(scores);
@@ -81,7 +82,8 @@ DEVICE void accumulate(Shared& shared, int warp, const Ragged& result, const Sch
         finish<0>(dp);
         const int handover = handovers.next_full();
         const Fragment<STEP> factors = shared.factors[handover].read();
-        auto ds = Packed<STEP>::of([&](int i) { return derivative.score_gradient(factors[i], dp[i], i, delta(i)); });
+        auto ds =
+            Packed<STEP>::of([&](int i) { return derivative.score_gradient(factors[i], dp[i], i, delta(i)); });
         start_accumulating(sum, ds, queries.q);
         handovers.release(handover);
       }

@@ -18,6 +18,8 @@ extern "C" __global__ void __launch_bounds__(ROW_PASS_THREADS)
     dot = add_dot_product(add_dot_product(dot, left.x, right.x), left.y, right.y);
     dot = add_dot_product(add_dot_product(dot, left.z, right.z), left.w, right.w);
   }
-  UNROLL for (int lanes = ROW_CHUNKS / 2; lanes > 0; lanes /= 2) dot += __shfl_xor_sync(ALL_LANES, dot, lanes);
+  UNROLL for (int lanes = ROW_CHUNKS / 2; lanes > 0; lanes /= 2) {
+    dot += __shfl_xor_sync(ALL_LANES, dot, lanes);
+  }
   if (exists && at.chunk == 0) QueryStatistics::of(lse, dlse, dot).save(call, index);
 }
