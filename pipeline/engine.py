@@ -59,6 +59,7 @@ class PipelineEngine(StageEngine):
         self._split_activations = self.ds_attn_groups.tensor if self.is_pipe_partitioned else None
         self._split_gradients = self.ds_attn_groups.tensor if self.is_grad_partitioned else None
         self._averages_outputs = True
+        self._borrowed = 0
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         if self.basic_optimizer is None:
@@ -150,6 +151,9 @@ class PipelineEngine(StageEngine):
             work.root = work.exit.root
         if self.zero_optimization_partition_weights():
             work.pending_gradients = zero3.pending_gradients(self.module)
+            if (borrowed := zero3.count_borrowed(self.module)) != self._borrowed:
+                self._borrowed = borrowed
+                zero3.forget_trace(self.optimizer)
 
     def _take_loss(self, outputs: Any, batch: Any) -> Tensor | None:
         """Record the micro-batch's result, and return what to differentiate."""

@@ -46,3 +46,15 @@ def pending_gradients(stage: nn.Module) -> dict[nn.Module, int]:
 def restore_pending_gradients(counts: dict[nn.Module, int]) -> None:
     for module, count in counts.items():
         vars(module)["ds_grads_remaining"] = count
+
+
+def count_borrowed(stage: nn.Module) -> int:
+    """How often a module has been seen to use another's parameter. ZeRO-3 notes each as it happens."""
+    return sum(len(vars(module).get("_external_params", ())) for module in stage.modules())
+
+
+def forget_trace(optimizer: Any) -> None:
+    """Have ZeRO-3 record the order of its gathers again. One that it did not foresee is an error."""
+    coordinator = getattr(optimizer, "parameter_offload", optimizer).get_param_coordinator()
+    if coordinator.is_complete_trace():
+        coordinator._invalidate_trace()

@@ -24,9 +24,16 @@ CHECKPOINTING = {
 }
 
 
-def decoder(hidden_size=32, num_heads=4, num_kv_heads=2, **options):
+def decoder(hidden_size=32, num_heads=4, num_kv_heads=2, num_layers=2, **options):
     return functools.partial(
-        decoder_specs, VOCABULARY, hidden_size, 2, num_heads, num_kv_heads, intermediate_size=64, **options
+        decoder_specs,
+        VOCABULARY,
+        hidden_size,
+        num_layers,
+        num_heads,
+        num_kv_heads,
+        intermediate_size=64,
+        **options,
     )
 
 

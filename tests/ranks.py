@@ -38,15 +38,18 @@ class RankFailure(AssertionError):
     """A rank raised, died or ran out of time. The message holds its traceback and its output."""
 
 
-def run_ranks(world_size, function, *args, gpu=False, timeout=180, **kwargs):
+def run_ranks(world_size, function, *args, gpu=False, timeout=180, show=False, **kwargs):
     """Call `function(*args, **kwargs)` on every rank, and return the results in rank order.
 
     `function` is a module-level function; arguments and results are pickled. torch.distributed and
     DeepSpeed are initialised: gloo on the CPU, or with `gpu=True` NCCL ranks that share the first GPU.
+    With `show=True` the ranks print as they go, and not only into the message of a failure.
     """
     with tempfile.TemporaryDirectory(prefix="ranks-") as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps(functools.partial(function, *args, **kwargs)))
+        if show:
+            (folder / "show").touch()
         server = _server(gpu)
         try:
             server.send((world_size, folder, timeout, dict(os.environ)))
@@ -132,10 +135,11 @@ def _be_rank(job, rank, world_size, folder, timeout, environment):
     status = 1
     try:
         log = os.open(folder / f"log{rank}", os.O_WRONLY | os.O_CREAT)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        faulthandler.enable(log)
-        faulthandler.dump_traceback_later(timeout, exit=True, file=log)
+        if not (folder / "show").exists():
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+        faulthandler.enable(2)
+        faulthandler.dump_traceback_later(timeout, exit=True, file=2)
         os.environ.update(environment)
         # As in a user's process, so that a DataLoader can start its workers.
         multiprocessing.current_process().daemon = False
@@ -163,6 +167,7 @@ def _start_cuda(*arguments):
         if os.environ.get("RANK_IS_FRESH"):
             raise
         _, rank, _, folder, *_ = arguments
+        print(f"rank {rank} starts afresh, because the server has touched CUDA", flush=True)
         (folder / f"fresh{rank}").write_bytes(pickle.dumps(arguments))
         fresh = {"RANK_IS_FRESH": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
         command = [sys.executable, "-m", "tests.ranks", str(folder / f"fresh{rank}")]

@@ -44,7 +44,6 @@ class Run:
     before: Callable | None = None  # (model), before initialize
     after: Callable | None = None  # (model), after it
     stock: bool = False
-    gpu: bool = False
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -155,9 +154,13 @@ def assert_exact(run, function=on_rank, *args):
     """The updates and, on every rank, the gradient norms are those of one plain process."""
     norms = []
     want = plain(run, norms)
+    assert_matches(run, run_ranks(run.world_size, function, run, *args), want, norms)
+
+
+def assert_matches(run, results, want, norms):
     assert not run.clip or min(norms) > run.clip, "the clipping never acts"
-    results = run_ranks(run.world_size, function, run, *args, gpu=run.gpu, timeout=40 if run.gpu else 180)
     error = update_error([updates for updates, _ in results], want)
-    assert error <= BOUNDS[run.precision], f"the update's relative error is {error:.2g}"
+    print(f"the update's relative error is {error:.2g}", flush=True)
+    assert error <= BOUNDS[run.precision]
     for _, got in results:
         torch.testing.assert_close(got, norms, rtol=BOUNDS[run.precision], atol=0)

@@ -9,7 +9,7 @@ import torch
 import ds_attn
 from ds_attn.runtime.parameters import full_shape
 from tests.decoder_runs import DECODER, documents
-from tests.own_layers import BASIC, TIED, Block, tokens
+from tests.own_layers import BASIC, TIED, Block, model_of, tokens
 from tests.pipeline.decoders import whole_weights
 from tests.ranks import RankFailure, run_ranks
 from tests.runs import assert_exact, build, on_rank, start, train, train_step
@@ -24,9 +24,19 @@ def unequal_labels(index):
     return inputs, labels
 
 
+def evaluate_after_each_step(run, engine=None, first_loss=None):
+    engine = engine or start(run)
+    before, norms = whole_weights(engine.module), []
+    for step in range(run.steps):
+        loss = train_step(run, engine, step)
+        assert step or first_loss is None or loss == pytest.approx(first_loss, rel=1e-5)
+        norms.append(float(engine.get_global_grad_norm()))
+        engine.eval_batch(iter(run.micro_batches(0, 0)))
+    return difference(whole_weights(engine.module), before), norms
+
+
 def evaluate_between_steps(run):
     engine = start(run)
-    before, norms = whole_weights(engine.module), []
     model = seed_weights(PlainPipeline(run.specs()))
     batches = [batch for replica in range(run.replicas) for batch in run.micro_batches(0, replica)]
     counts = [run.loss.count_labels(labels) for _, labels in batches]
@@ -40,12 +50,7 @@ def evaluate_between_steps(run):
     if engine.is_last_stage():
         torch.testing.assert_close(each, losses[2 * engine.replica_rank :][:2])
         torch.testing.assert_close(logits, model(mine[1][0]))
-    for step in range(run.steps):
-        loss = train_step(run, engine, step)
-        assert step or loss == pytest.approx(mean, rel=1e-5)
-        norms.append(float(engine.get_global_grad_norm()))
-        engine.eval_batch(iter(mine))
-    return difference(whole_weights(engine.module), before), norms
+    return evaluate_after_each_step(run, engine, mean)
 
 
 DEFAULT_ZERO3 = {"stage3_param_persistence_threshold": 100, "stage3_max_reuse_distance": 10**9}
@@ -198,3 +203,18 @@ def test_evaluation_needs_no_optimizer(modes):
     want = TIED.loss(seed_weights(PlainPipeline(TIED.specs()))(inputs), labels).item()
     losses = run_ranks(2, evaluate_without_an_optimizer, TIED.but(accumulation=1, **modes))
     assert losses == pytest.approx([want] * 2, rel=0.01)
+
+
+class FastInEvaluation(Block):
+    """As torch's TransformerEncoderLayer does, it reads its children's weights itself when it evaluates."""
+
+    def update(self, hidden):
+        if self.training:
+            return super().update(hidden)
+        return torch.tanh(hidden @ self.up.weight.T + self.up.bias) @ self.down.weight.T
+
+
+def test_zero3_serves_a_layer_that_takes_another_path_in_evaluation():
+    no_prefetch = {"zero_optimization": {"stage3_prefetch_bucket_size": 0}}
+    run = BASIC.but(specs=model_of(Block, FastInEvaluation), zero=3, config=no_prefetch)
+    assert_exact(run, evaluate_after_each_step)

@@ -1,43 +1,95 @@
-"""NCCL ranks that share one GPU, on the CUDA backend, against one plain fp32 process on the CPU."""
+"""NCCL ranks that share one GPU, on the CUDA backend, against one plain fp32 process on the CPU.
+
+Starting CUDA and each NCCL communicator takes seconds, so one launch of four ranks runs every case.
+"""
 
 import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+import torch.distributed as dist
 
-from tests.decoder_runs import CHECKPOINTING, DECODER, MANY_DOCUMENTS, decoder, documents, mask_embedding_rows
-from tests.runs import assert_exact
+from tests.decoder_runs import DECODER, MANY_DOCUMENTS, decoder, documents, mask_embedding_rows
+from tests.ranks import run_ranks
+from tests.runs import assert_matches, on_rank, plain
 
 pytestmark = [pytest.mark.gpu, pytest.mark.distributed]
 
-ON_GPU = DECODER.but(
+SECONDS = 100
+CUDA = {"ds_attn": {"backend": "cuda"}}
+PARTITIONED = {"partition_activations": True}
+IN_HOST_BLOCKS = {**PARTITIONED, "cpu_checkpointing": True, "contiguous_memory_optimization": True}
+BASE = DECODER.but(
     specs=decoder(256, 4, 2, tie_embeddings=True),
     batch=functools.partial(documents, lengths=(130, 77, 200)),
     after=mask_embedding_rows,
+    replicas=2,
     clip=0.1,
-    accumulation=3,
     interval=1,
     precision="bf16",
-    gpu=True,
+    config=CUDA,
 )
-CUDA = {"backend": "cuda"}
+MODEL_RANKS = BASE.but(replicas=1, model_ranks=2)
+CASES = {
+    "replicas under ZeRO-3": BASE.but(zero=3),
+    "partitioned activations": MODEL_RANKS.but(
+        zero=1, config=CUDA | {"activation_checkpointing": PARTITIONED}
+    ),
+    "fp16 without ZeRO": BASE.but(precision="fp16"),
+    "fp16 under ZeRO-2 with offload": BASE.but(precision="fp16", zero=2, offload=True),
+    "activations in host memory, attention kept": MODEL_RANKS.but(
+        config={
+            "activation_checkpointing": IN_HOST_BLOCKS,
+            "ds_attn": {"backend": "cuda", "keep_attention": True},
+        }
+    ),
+    "5,000 documents at 32 heads of 128": MANY_DOCUMENTS.but(
+        specs=decoder(32, 32, 32, num_layers=1, head_dim=128),
+        stages=2,
+        replicas=2,
+        precision="bf16",
+        config=CUDA,
+    ),
+}
 
 
-def test_two_stages_and_two_replicas_under_zero3():
-    assert_exact(ON_GPU.but(replicas=2, zero=3, config={"ds_attn": CUDA}))
+def reuse_communicators():
+    """Each engine makes its own groups, but all of them here are of the same few ranks."""
+    make = functools.cache(dist.new_group)
+
+    def new_group(ranks, *_, **__):
+        return make(tuple(ranks))
+
+    dist.new_group = dist.distributed_c10d.new_group = new_group
 
 
-def test_two_stages_and_two_model_ranks_with_partitioned_activations_in_host_memory():
-    section = CHECKPOINTING["partitioned"]["config"]["activation_checkpointing"]
-    section = section | {"cpu_checkpointing": True, "contiguous_memory_optimization": True}
-    config = {"activation_checkpointing": section, "ds_attn": CUDA | {"keep_attention": True}}
-    assert_exact(ON_GPU.but(model_ranks=2, zero=1, config=config))
+def run_cases(cases, folder):
+    reuse_communicators()
+    start, rank = time.monotonic(), dist.get_rank()
+    for index, run in enumerate(cases):
+        torch.save(on_rank(run), folder / f"partial{rank}")
+        (folder / f"partial{rank}").rename(folder / f"case{index}-rank{rank}")
+        print(f"{time.monotonic() - start:.0f} s: rank {rank} has finished case {index}", flush=True)
 
 
-@pytest.mark.parametrize(("zero", "offload"), [(0, False), (2, True)])
-def test_fp16_with_loss_scaling(zero, offload):
-    assert_exact(ON_GPU.but(precision="fp16", zero=zero, offload=offload, config={"ds_attn": CUDA}))
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    """The ranks, at work while the tests compute the plain process, and the folder that they report to."""
+    folder = tmp_path_factory.mktemp("gpu")
+    with ThreadPoolExecutor(1) as pool:
+        options = {"gpu": True, "timeout": SECONDS, "show": True}
+        yield pool.submit(run_ranks, 4, run_cases, list(CASES.values()), folder, **options), folder
 
 
-def test_5000_one_token_documents_at_32_heads_of_128_under_zero3():
-    run = MANY_DOCUMENTS.but(specs=decoder(32, 32, 32, head_dim=128), precision="bf16", gpu=True)
-    assert_exact(run.but(config={"ds_attn": CUDA}))
+@pytest.mark.parametrize("name", CASES)
+def test_two_stages_match_one_plain_process(launch, name):
+    (ranks, folder), run = launch, CASES[name]
+    want = plain(run, norms := [])
+    files = [folder / f"case{list(CASES).index(name)}-rank{rank}" for rank in range(4)]
+    while not ranks.done() and not all(file.exists() for file in files):
+        time.sleep(0.1)
+    if not all(file.exists() for file in files):
+        ranks.result()  # raises with the rank's traceback
+    assert_matches(run, list(map(torch.load, files)), want, norms)
