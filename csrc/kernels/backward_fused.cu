@@ -14,7 +14,7 @@ constexpr int DS_SLOTS = 2;
 
 // While wgmma keeps shared memory busy, a load from it takes some 200 cycles. Short steps have the
 // registers to hide that, and to finish their exponentials under dP.
-constexpr bool AHEAD = STEP == 64 && !SOFTCAP;
+constexpr bool AHEAD = STEP == 64;
 
 struct Shared {
   KeyTiles<WARPGROUPS> keys[KV_SLOTS];

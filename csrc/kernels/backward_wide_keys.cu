@@ -82,8 +82,8 @@ DEVICE void accumulate(Shared& shared, int warp, const Ragged& result, const Sch
         finish<0>(dp);
         const int handover = handovers.next_full();
         const Fragment<STEP> factors = shared.factors[handover].read();
-        auto ds =
-            Packed<STEP>::of([&](int i) { return derivative.score_gradient(factors[i], dp[i], i, delta(i)); });
+        auto gradient = [&](int i) { return derivative.score_gradient(factors[i], dp[i], i, delta(i)); };
+        auto ds = Packed<STEP>::of(gradient);
         start_accumulating(sum, ds, queries.q);
         handovers.release(handover);
       }

@@ -94,8 +94,8 @@ def _queries_variant(features: Features) -> Variant:
 
 def split_backward_variants(features: Features) -> tuple[Variant, Variant]:
     """dQ, then dK and dV: deterministic, and the faster way when queries see few keys."""
-    # With both softcap and dropout, one warpgroup runs out of registers from head size 128 on.
-    narrow = features.dim <= (64 if features.softcap and features.dropout else 128)
+    # With softcap and another score change, one warpgroup lacks the registers at head size 128 already.
+    narrow = features.dim <= (64 if features.softcap and (features.dropout or features.alibi) else 128)
     return (
         _queries_variant(features),
         Variant("backward_keys" if narrow else "backward_wide_keys", features),
@@ -103,9 +103,8 @@ def split_backward_variants(features: Features) -> tuple[Variant, Variant]:
 
 
 def fused_backward_variants(features: Features) -> tuple[Variant, ...]:
-    """Prepare, accumulate and finish dQ; nothing where there is no fused kernel."""
-    out_of_registers = features.dim > 128 or features.dropout or (features.softcap and features.dim == 64)
-    if out_of_registers or features.layout:
+    """Prepare, accumulate and finish dQ; nothing where that kernel would lack the registers."""
+    if features.dim > 128 or features.softcap or features.dropout or features.layout:
         return ()
     plain = Features(features.bf16, features.dim)
     return (

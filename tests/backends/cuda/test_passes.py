@@ -28,7 +28,7 @@ def both_passes(inputs, packing, **options):
         Variant(torch.bfloat16, 64),
         Variant(torch.bfloat16, 128),
         Variant(torch.float16, 64, alibi=True),
-        Variant(torch.float16, 128, softcap=True, alibi=True),
+        Variant(torch.float16, 128, alibi=True),
     ],
     ids=str,
 )
