@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ds_attn.nn import Attention
     from ds_attn.ops import BlockLayout, Packing, attention, explain
-    from ds_attn.runtime import checkpoint, freeze_rows, initialize
+    from ds_attn.runtime.checkpointing import checkpoint
+    from ds_attn.runtime.distributed import init_distributed
+    from ds_attn.runtime.frozen_rows import freeze_rows
+    from ds_attn.runtime.startup import initialize
 
 __all__ = [
     "Attention",
@@ -16,6 +19,7 @@ __all__ = [
     "checkpoint",
     "explain",
     "freeze_rows",
+    "init_distributed",
     "initialize",
 ]
 
@@ -25,10 +29,11 @@ _HOMES = {
     "BlockLayout": "ops",
     "Packing": "ops",
     "attention": "ops",
-    "checkpoint": "runtime",
+    "checkpoint": "runtime.checkpointing",
     "explain": "ops",
-    "freeze_rows": "runtime",
-    "initialize": "runtime",
+    "freeze_rows": "runtime.frozen_rows",
+    "init_distributed": "runtime.distributed",
+    "initialize": "runtime.startup",
 }
 _SUBPACKAGES = ("compat", "nn", "pipeline")
 

@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_attn.nn import fused
-from ds_attn.nn.attention import Attention, check_sizes
+from ds_attn.nn.attention import Attention
 from ds_attn.nn.mlp import Mlp
 from ds_attn.nn.norm import RmsNorm
+from ds_attn.nn.settings import check_sizes
 from ds_attn.pipeline.boundary import keep_grads
 from ds_attn.pipeline.cross_entropy import chunked_cross_entropy
 

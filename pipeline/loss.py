@@ -33,5 +33,8 @@ class CausalLmLoss:
     def from_hidden(self, last_layer: VocabularyLayer, inputs: Activations, labels: Tensor) -> Tensor:
         return last_layer(inputs, labels)
 
+    def __repr__(self) -> str:
+        return "causal_lm_loss"
+
 
 causal_lm_loss = CausalLmLoss()

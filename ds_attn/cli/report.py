@@ -7,12 +7,10 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from ds_attn.advice import EXTRAS, how_to_install
+
 _CORE = ("ds-attn", "torch", "deepspeed", "triton", "cuda-bindings")
-_EXTRAS = {
-    "finetune": ("transformers", "peft", "pyarrow", "liger-kernel"),
-    "mpi": ("mpi4py",),
-    "plot": ("matplotlib",),
-}
+_OPTIONAL = tuple(name for names in EXTRAS.values() for name in names)
 _OTHERS = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "flash-attn-3")
 
 Section = dict[str, str]
@@ -35,7 +33,7 @@ def versions() -> Section:
     import torch
 
     found = {"python": platform.python_version()}
-    for name in (*_CORE, *(name for names in _EXTRAS.values() for name in names), *_OTHERS):
+    for name in (*_CORE, *_OPTIONAL, *_OTHERS):
         with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     found["torch"] = str(torch.__version__)  # Its metadata may leave out the build.
@@ -48,8 +46,7 @@ def versions() -> Section:
 
 def _packages() -> Section:
     advice = dict.fromkeys(_CORE, "not installed")
-    for extra, names in _EXTRAS.items():
-        advice |= dict.fromkeys(names, f"not installed: pip install 'ds-attn[{extra}]'")
+    advice |= {name: f"not installed: {how_to_install(name)}" for name in _OPTIONAL}
     found = versions()
     return found | {name: text for name, text in advice.items() if name not in found}
 

@@ -9,18 +9,18 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ds_attn.nn import fused
-from ds_attn.nn.collectives import split_heads, split_tokens
+from ds_attn.nn.collectives import rank_in, size_of, split_heads, split_tokens
 from ds_attn.nn.linear import ColumnLinear, RowLinear
 from ds_attn.nn.norm import RmsNorm
 from ds_attn.nn.positions import Positions, positions_of
 from ds_attn.nn.rotary import Rotary
-from ds_attn.nn.settings import Settings, checked
+from ds_attn.nn.settings import Settings, check_sizes, checked
 from ds_attn.nn.sharding import Shardable, Split, shard_all
 from ds_attn.ops import BlockLayout, attention
 from ds_attn.ops.layout import layout_from_section
-from ds_attn.runtime.groups import Groups, rank_in, size_of
 
 if TYPE_CHECKING:
+    from ds_attn.runtime.groups import Groups
     from ds_attn.runtime.section import Section
 
 
@@ -77,7 +77,7 @@ class Attention(Shardable):
         self.given = checked(Settings, settings)
         self._adopt(Settings())
 
-    def configure_ds_attn(self, section: "Section", groups: Groups) -> None:
+    def configure_ds_attn(self, section: "Section", groups: "Groups") -> None:
         """Take what the constructor left open from the JSON section. Called by `ds_attn.initialize`."""
         self._adopt(section.settings_of_layer(self.layer_index or 0))
         tensor_ranks, sequence_ranks = size_of(groups.tensor), size_of(groups.sequence)
@@ -178,12 +178,6 @@ class Attention(Shardable):
         shown = {"heads": self.num_heads, "kv_heads": self.num_kv_heads, "head_dim": self.head_dim}
         shown |= self.settings.model_dump(exclude_defaults=True)
         return ", ".join(f"{name}={value}" for name, value in shown.items())
-
-
-def check_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
-            raise ValueError(f"{name} must be a positive integer, not {size!r}")
 
 
 def _head_dim(hidden_size: int, heads: int, kv_heads: int, given: int | None, rotary: Rotary | None) -> int:

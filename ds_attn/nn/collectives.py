@@ -1,4 +1,4 @@
-"""Differentiable collectives for tensor and sequence parallelism."""
+"""Differentiable collectives for tensor and sequence parallelism. A group of one rank is None."""
 
 from typing import Any
 
@@ -6,6 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+
+def size_of(group: ProcessGroup | None) -> int:
+    return 1 if group is None else dist.get_world_size(group)
+
+
+def rank_in(group: ProcessGroup | None) -> int:
+    return 0 if group is None else dist.get_rank(group)
 
 
 def sum_gradient(tensor: Tensor, group: ProcessGroup | None) -> Tensor:

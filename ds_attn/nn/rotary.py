@@ -30,6 +30,5 @@ class Rotary:
         `length` is the micro-batch's highest position plus 1 if `depends_on_length`, and otherwise 0.
         """
         width = int(head_dim * self.fraction)
-        return 1.0 / self.theta ** (
-            torch.arange(0, width, 2, dtype=torch.float32, device=device) / width
-        ), 1.0
+        exponents = torch.arange(0, width, 2, dtype=torch.float32, device=device) / width
+        return 1.0 / self.theta**exponents, 1.0

@@ -1,10 +1,11 @@
 """The attention options that a constructor and the JSON section share, and how they are checked."""
 
-import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, Strict, StrictBool, StrictInt, ValidationError
+
+from ds_attn.advice import nearest
 
 Number = Annotated[float, Strict(), Field(allow_inf_nan=False)]
 Count = Annotated[StrictInt, Field(ge=1)]
@@ -69,5 +70,7 @@ def checked(model: type[Model], values: Mapping[str, Any], prefix: str = "") -> 
     raise ValueError(message)
 
 
-def nearest(word: object, candidates: Iterable[str]) -> str:
-    return difflib.get_close_matches(str(word).lower(), list(candidates), n=1, cutoff=0)[0]
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
+            raise ValueError(f"{name} must be a positive integer, not {size!r}")

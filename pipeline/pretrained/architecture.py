@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_attn.advice import how_to_install
 from ds_attn.nn import Rotary
 from ds_attn.pipeline.pretrained.families import FAMILIES, Family
 
@@ -130,7 +131,7 @@ def _with_defaults(config: dict[str, Any]) -> Any:
     try:
         from transformers import CONFIG_MAPPING
     except ImportError as error:
-        raise ImportError("This model needs Transformers: pip install transformers") from error
+        raise ImportError(f"This model needs transformers: {how_to_install('transformers')}") from error
     return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
 
 

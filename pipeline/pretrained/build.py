@@ -12,8 +12,9 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.pipe import PipelineModule
 from torch import nn
 
-from ds_attn.nn.attention import Attention, check_sizes
+from ds_attn.nn.attention import Attention
 from ds_attn.nn.norm import RmsNorm
+from ds_attn.nn.settings import check_sizes
 from ds_attn.pipeline.layers import AttentionLayer, EmbeddingLayer, MlpLayer
 from ds_attn.pipeline.loss import causal_lm_loss
 from ds_attn.pipeline.module import build_pipeline
@@ -22,8 +23,8 @@ from ds_attn.pipeline.pretrained.architecture import Architecture, read_architec
 from ds_attn.pipeline.pretrained.decoder import Decoder, empty_specs
 from ds_attn.pipeline.pretrained.lora import Lora, targets_in
 from ds_attn.pipeline.pretrained.slots import EMBEDDING, Slot, match_names, read_into
-from ds_attn.runtime import freeze_rows
 from ds_attn.runtime.config import load_config
+from ds_attn.runtime.frozen_rows import freeze_rows
 from ds_attn.runtime.groups import Groups
 from ds_attn.runtime.section import Section, parse_section
 

@@ -12,6 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ds_attn.advice import how_to_install
+
 Folder = str | os.PathLike[str]
 MODEL_WEIGHTS = "model.safetensors"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -25,8 +27,13 @@ def locate(name_or_folder: Folder, patterns: list[str]) -> Path:
         return Path(name_or_folder)
     if not isinstance(name_or_folder, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name_or_folder):
         raise FileNotFoundError(f"There is no model folder {str(name_or_folder)!r}")
-    from huggingface_hub import snapshot_download
-
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise FileNotFoundError(
+            f"There is no model folder {name_or_folder!r}. "
+            f"For a model on the Hugging Face Hub, {how_to_install('transformers')}"
+        ) from None
     try:
         return Path(snapshot_download(name_or_folder, allow_patterns=patterns))
     except Exception as error:  # the Hub's errors share no base class
@@ -154,6 +161,11 @@ def _pickled_shards(folder: Path, weights: str, allow_pickle: bool) -> list[Path
 
 def write_tensors(folder: Path, weights: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Write `weights`, or shards and their index. Earlier weights stay until all is written."""
+    if weights == MODEL_WEIGHTS and (folder / ADAPTER_CONFIG).exists():
+        raise FileExistsError(
+            f"{folder} holds an adapter, which loaders would read in place of a model beside it. "
+            "Write the model to another folder."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     limit = SHARD_BYTES if weights == MODEL_WEIGHTS else float("inf")  # peft reads one file
     shards: dict[Path, list[str]] = {}
@@ -163,10 +175,9 @@ def write_tensors(folder: Path, weights: str, tensors: Iterable[tuple[str, Tenso
     def flush() -> None:
         path = folder / f".{weights}.{len(shards)}.partial"
         shards[path] = list(waiting)
+        # The mode is the umask's: safetensors would leave the file readable by its owner alone.
         path.touch()
-        mode = (
-            path.stat().st_mode
-        )  # the umask's: safetensors would leave the file readable by its owner alone
+        mode = path.stat().st_mode
         try:
             save_file(waiting, path, metadata={"format": "pt"})
         except SafetensorError as error:

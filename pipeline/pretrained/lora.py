@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ds_attn.nn.attention import check_sizes
+from ds_attn.advice import nearest
 from ds_attn.nn.linear import AdaptableLinear
-from ds_attn.nn.settings import nearest
+from ds_attn.nn.settings import check_sizes
 from ds_attn.pipeline.pretrained import files
 from ds_attn.pipeline.pretrained.families import Family
 from ds_attn.pipeline.pretrained.slots import EMBEDDING, HEAD, stored_modules

@@ -110,9 +110,8 @@ def read_into(
 def match_names(stored: StoredTensors, needed: set[str], prefix: str = "") -> dict[str, str]:
     """The name in the files of each needed tensor. None may be missing, and none may be left unused."""
     names = {name.removeprefix(prefix): name for name in stored.names if not name.endswith(".inv_freq")}
-    if (
-        EMBEDDING in needed and HEAD not in needed and HEAD in names
-    ):  # tied: either name may be stored, or both
+    tied = EMBEDDING in needed and HEAD not in needed
+    if tied and HEAD in names:  # either name may be stored, or both
         head = names.pop(HEAD)
         embedding = names.setdefault(EMBEDDING, head)
         if embedding != head and not torch.equal(stored.first_rows(embedding), stored.first_rows(head)):

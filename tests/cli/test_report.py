@@ -27,5 +27,5 @@ def test_a_missing_extra_and_an_unusable_cache_are_explained(capsys, monkeypatch
     monkeypatch.setenv("DS_ATTN_CACHE", str(tmp_path / "file" / "cache"))
     monkeypatch.setattr(report, "versions", lambda: {"python": "3.11"})
     text = printed(capsys)
-    assert "pip install 'ds-attn[plot]'" in text
+    assert "pip install matplotlib" in text
     assert "not writable" in text

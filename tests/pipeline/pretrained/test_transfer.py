@@ -2,6 +2,7 @@ import json
 import math
 import resource
 import signal
+import sys
 
 import pytest
 import torch
@@ -202,3 +203,19 @@ def refuse_bad_folders(source, scratch):
 
 def test_bad_folders_are_named_and_pickles_need_asking(tmp_path):
     run_ranks(1, refuse_bad_folders, save_tiny(tmp_path / "source"), tmp_path)
+
+
+def test_a_model_is_not_written_where_an_adapter_would_hide_it(tmp_path):
+    (tmp_path / files.ADAPTER_CONFIG).write_text("{}")
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        files.write_tensors(tmp_path, files.MODEL_WEIGHTS, [("weight", torch.ones(1))])
+    assert [path.name for path in tmp_path.iterdir()] == [files.ADAPTER_CONFIG]
+
+
+def test_without_the_extra_a_missing_folder_and_another_family_are_explained(monkeypatch):
+    for package in ("huggingface_hub", "transformers"):
+        monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(FileNotFoundError, match=r"no model folder 'typo'.*pip install transformers"):
+        from_pretrained("typo")
+    with pytest.raises(ImportError, match="pip install transformers"):
+        from_config({"model_type": "mistral"})
