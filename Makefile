@@ -8,11 +8,12 @@ train: $(ENVIRONMENT)
 	$(PYTHON) -m ds_attn.cli train
 
 test: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -n 2
+	$(PYTHON) -m pytest -n 2 --dist worksteal
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as run; run()' --no-cache
 	$(PYTHON) -m mypy
 
 .venv/installed: pyproject.toml requirements-dev.txt

@@ -1,6 +1,10 @@
 import os
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores; torch reads this on import
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import torch
 
 if not torch.cuda.is_available():
