@@ -6,7 +6,14 @@ from torch.utils.checkpoint import checkpoint
 
 import ds_attn
 from ds_attn import BlockLayout, Packing
-from tests.ops.targets import on_every_backend, on_fast_backends, on_gpu_backends
+from tests.ops.targets import (
+    INTERPRETED,
+    REFERENCE,
+    TRITON,
+    on_every_backend,
+    on_fast_backends,
+    on_gpu_backends,
+)
 from tests.oracle import (
     assert_within_bound,
     check_attention,
@@ -226,3 +233,21 @@ def test_phi_3_small_pattern(target):
         got["out"][:, :1024], dense[:, :1024], atol=torch.finfo(q.dtype).eps * 4, rtol=0
     )
     assert not torch.equal(got["out"][:, 1024:], dense[:, 1024:])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter overflows in rows that it discards
+@pytest.mark.parametrize("target", [REFERENCE, INTERPRETED, TRITON])
+def test_rows_that_a_huge_finite_bias_masks_wholly_attend_evenly_as_in_plain_pytorch(target):
+    q, k, v, dout = target.randn(4, 1, 70, 2, 64)
+    bias = torch.zeros_like(target.randn(1, 1, 70, 70))
+    bias[..., :3, :] = bias[..., :3] = torch.finfo(bias.dtype).min
+    tensors = {"q": q, "k": k, "v": v, "bias": bias}
+
+    def plain(q, k, v, bias):
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / 8 + bias
+        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v), scores.logsumexp(-1).mT
+
+    got = run(target, tensors, dout)
+    del got["lse"]
+    exact = results_of(plain, {name: x.double() for name, x in tensors.items()}, dout)
+    assert_within_bound(got, exact, results_of(plain, tensors, dout))

@@ -28,7 +28,9 @@ def query_gradient(
     DQ: Strided,
     Lse: tl.tensor,
     DLse: tl.tensor,
+    Sinks: tl.tensor,
     Statistics: tl.tensor,
+    Corrections: tl.tensor,
     scoring: Scoring,
     work: Work,
     heads: tl.tensor,
@@ -39,7 +41,11 @@ def query_gradient(
     STREAMED: tl.constexpr,
     TILES_PER_BLOCK: tl.constexpr,
 ) -> None:
-    """Also writes `Statistics`, each query's `(lse, delta)`, which `key_gradients` reads in one load."""
+    """Also writes `Statistics`, each query's `(lse, delta)`, which `key_gradients` reads in one load.
+
+    Beside a huge bias, such as a mask's `finfo.min` on a whole row, `lse` has lost the logarithm of the sum
+    to rounding. So with a bias it also writes `Corrections`, the factors that make the weights sum to 1.
+    """
     index, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     item = read_item(work, index)
     walk = read_walk(work, index, head, TILES_PER_BLOCK)
@@ -59,6 +65,7 @@ def query_gradient(
     tl.store(Statistics + rows[:, None] * 2 + tl.arange(0, 2), tl.join(lse, delta), inside[:, None])
 
     dq = tl.full((HELD, WIDTH.padded), 0.0, tl.float32)
+    total = tl.full((HELD,), 0.0, tl.float32)
     for BOUNDARY in tl.static_range(2):
         for step in loop(0, step_count(walk, BOUNDARY)):
             first = tile_at(work, walk, step, BOUNDARY, TILES_PER_BLOCK) * STREAMED
@@ -71,8 +78,17 @@ def query_gradient(
             if scoring.dropout is not None:
                 keep = kept(scoring.dropout, item, head, heads, query[:, None], key[None, :])
                 dp = tl.where(keep, dp * scoring.dropout.rescale, 0.0)
-            dscores = exp(scores - lse[:, None]) * (dp - delta[:, None])
+            p = exp(scores - lse[:, None])
+            if Corrections is not None:
+                total += tl.sum(p, 1)
+            dscores = p * (dp - delta[:, None])
             dq = matmul((dscores * cap_derivative).to(k.dtype), k, dq)
+    if Corrections is not None:
+        if Sinks is not None:
+            total += exp(tl.load(Sinks + head) - lse)
+        correction = 1.0 / tl.where(total == 0.0, 1.0, total)
+        tl.store(Corrections + rows, correction, inside)
+        dq *= correction[:, None]
     store_tile(DQ, item.queries, head, item.first, dq * scoring.scale, WIDTH)
 
 
@@ -86,6 +102,7 @@ def key_gradients(
     DV: Strided,
     DBias: Pairs,
     Statistics: tl.tensor,
+    Corrections: tl.tensor,
     scoring: Scoring,
     work: Work,
     heads: tl.tensor,
@@ -125,6 +142,8 @@ def key_gradients(
                     dots, scoring, item, head, query[None, :], key[:, None], BOUNDARY
                 )
                 p = exp(scores - lse[None, :])
+                if Corrections is not None:
+                    p *= tl.load(Corrections + rows + query, query < item.queries.length, 1.0)[None, :]
                 p_kept = p
                 if scoring.dropout is not None:
                     keep = kept(scoring.dropout, item, head, heads, query[None, :], key[:, None])

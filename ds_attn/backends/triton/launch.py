@@ -25,8 +25,7 @@ def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Ten
     lse = out.new_empty((batch, heads, q_len), dtype=torch.float32)
     if documents.has_padding:
         lse.fill_(-math.inf)
-    sinks = None if inputs.sinks is None else inputs.sinks.float().contiguous()
-    call.launch(attend, call.tiling.forward, call.strided(out), lse, sinks)
+    call.launch(attend, call.tiling.forward, call.strided(out), lse, _sinks(inputs))
     return out.to(inputs.q.dtype), lse
 
 
@@ -48,13 +47,15 @@ def backward(
     incoming = call.strided(dout)
     bias_sums = _bias_sums(inputs, options)
     dbias = _pairs(bias_sums)
+    corrections, sinks = (None, None) if inputs.bias is None else (torch.empty_like(lse), _sinks(inputs))
+    per_query = statistics, corrections
 
-    call.launch(query_gradient, tiling.dq, call.strided(out), incoming, dq, lse, dlse, statistics)
+    call.launch(query_gradient, tiling.dq, call.strided(out), incoming, dq, lse, dlse, sinks, *per_query)
     if tiling.dv is None:
-        call.launch(key_gradients, tiling.dk, incoming, dk, dv, dbias, statistics)
+        call.launch(key_gradients, tiling.dk, incoming, dk, dv, dbias, *per_query)
     else:
-        call.launch(key_gradients, tiling.dk, incoming, dk, None, dbias, statistics)
-        call.launch(key_gradients, tiling.dv, incoming, None, dv, None, statistics)
+        call.launch(key_gradients, tiling.dk, incoming, dk, None, dbias, *per_query)
+        call.launch(key_gradients, tiling.dv, incoming, None, dv, None, *per_query)
 
     delta = statistics[..., 1]
     return Gradients(
@@ -127,6 +128,10 @@ class _Call:
 @cache
 def _major(device: torch.device) -> int | None:
     return None if INTERPRETED else torch.cuda.get_device_capability(device)[0]
+
+
+def _sinks(inputs: Inputs) -> Tensor | None:
+    return None if inputs.sinks is None else inputs.sinks.float().contiguous()
 
 
 def _scoring(inputs: Inputs, options: Options) -> Scoring:
