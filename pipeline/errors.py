@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Iterator
 from types import ModuleType
 
-_EXTRAS = {"matplotlib": "plot", "mpi4py": "mpi"}
+from ds_attn.advice import how_to_install
 
 
 class UsageError(ValueError):
@@ -26,9 +26,5 @@ def require(module: str, purpose: str) -> ModuleType:
     """Imports a module of an extra, or says how to install it."""
     package = module.partition(".")[0]
     if importlib.util.find_spec(package) is None:
-        extra = _EXTRAS.get(package, "finetune")
-        raise UsageError(
-            f"{purpose} needs {package}: run `pip install {package}`, "
-            f"or `pip install '.[{extra}]'` in a clone of ds_attn"
-        )
+        raise UsageError(f"{purpose} needs {package}: {how_to_install(package)}")
     return importlib.import_module(module)
