@@ -23,9 +23,8 @@ class _Stage(NamedTuple):
 def describe_backends(job: Job, engine: Any) -> str:
     answers = set()
     for layer in _attention_layers(engine):
-        options = layer.call_options() | {
-            "sinks": None
-        }  # under ZeRO-3 they are elsewhere; no backend minds them
+        # ZeRO-3 keeps the sinks elsewhere, and they never decide the backend.
+        options = layer.call_options() | {"sinks": None}
         heads = layer.num_heads * engine.replica_count * engine.num_stages // job.size
         q = next(layer.parameters()).new_empty((1, 1, heads, layer.head_dim), device=engine.device)
         answers.add(str(ds_attn.explain(q, q, q, **options)))
