@@ -4,6 +4,7 @@ DeepSpeed's pipeline engine drives only ZeRO-0 and ZeRO-1. Its ZeRO optimizers h
 told where a micro-batch ends or to be handed a gradient, so this file uses their own methods.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,18 +34,16 @@ class Gradients:
     def sum_tied(self) -> None:
         for _, parameter, group in self.ties:
             if parameter.requires_grad:
-                gradient = (
-                    torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-                )
-                parameter.grad = gradient
-                dist.all_reduce(gradient, group=group)
+                own = parameter.grad
+                parameter.grad = torch.zeros_like(parameter) if own is None else own.to_dense()
+                dist.all_reduce(parameter.grad, group=group)
 
     def average(self) -> None:
         if self.engine.dp_world_size > 1:
             self.engine.allreduce_gradients()
 
 
-class ZeroGradients(Gradients):
+class ZeroGradients(Gradients, ABC):
     """What ZeRO-1 to ZeRO-3 share.
 
     A tied gradient is held back whole, summed over the stages, and handed to ZeRO as part of the last
@@ -57,6 +56,7 @@ class ZeroGradients(Gradients):
             tie.parameter: None for tie in ties if tie.parameter.requires_grad
         }
         self.reached: set[Tensor] = set()
+        _, self.sum_dtype = engine.get_data_types()
         for parameter in engine.module.parameters():  # before ZeRO adds the hooks that take gradients away
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(self._note)
@@ -73,9 +73,7 @@ class ZeroGradients(Gradients):
             return
         gradient, parameter.grad = parameter.grad.to_dense(), None
         held = self.held[parameter]
-        self.held[parameter] = (
-            gradient.to(self.engine.get_data_types()[1]) if held is None else held.add_(gradient)
-        )
+        self.held[parameter] = gradient.to(self.sum_dtype) if held is None else held.add_(gradient)
 
     def start_micro_batch(self, index: int) -> None:
         self.zero.set_gradient_accumulation_boundary(index == self.engine.micro_batches - 1)
@@ -96,11 +94,7 @@ class ZeroGradients(Gradients):
         for _, parameter, group in self.ties:
             if parameter in self.held:
                 held, self.held[parameter] = self.held[parameter], None
-                total = (
-                    self._zeros(parameter, self.engine.get_data_types()[1])
-                    if held is None
-                    else held.contiguous()
-                )
+                total = self._zeros(parameter, self.sum_dtype) if held is None else held.contiguous()
                 dist.all_reduce(total, group=group)
                 if parameter in trained:
                     self._give(parameter, total.to(parameter.dtype))
@@ -138,11 +132,7 @@ class ZeroGradients(Gradients):
         """The norm over all ranks, in one collective however many groups each stage's optimizer has."""
         zero, device = self.zero, self.engine.device
         if self.engine.zero_cpu_offload():
-            ids = (
-                zero.get_param_id(parameter)
-                for parameter in self._trained()
-                if self.engine.counts_in_norm(parameter)
-            )
+            ids = map(zero.get_param_id, filter(self.engine.counts_in_norm, self._trained()))
             norms = [zero.norm_for_param_grads[key] for key in ids if key in zero.norm_for_param_grads]
             pieces = [torch.as_tensor(norm, dtype=torch.float32, device=device) for norm in norms]
         else:
@@ -152,19 +142,21 @@ class ZeroGradients(Gradients):
             dist.all_reduce(total)
         return total.sqrt().float().cpu()  # the step's one wait: ZeRO's tests of the norm are then free
 
+    @abstractmethod
     def use_own_norm(self) -> None:
-        raise NotImplementedError
+        """Have the optimizer call `norm`."""
 
+    @abstractmethod
     def _trained(self) -> Iterator[nn.Parameter]:
-        raise NotImplementedError
+        """The parameters that the optimizer holds."""
 
+    @abstractmethod
     def _hand_over(self, parameter: Tensor) -> None:
         """Do what ZeRO's hook does with the parameter's `.grad`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _shares(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each parameter with this rank's part of its averaged gradient."""
-        raise NotImplementedError
 
 
 class Zero2Gradients(ZeroGradients):
@@ -185,9 +177,8 @@ class Zero2Gradients(ZeroGradients):
         if (flat := getattr(pieces, "flat_partition", None)) is not None:
             return flat.view(-1)
         flat = torch.empty_like(self.zero.single_partition_of_fp32_groups[index], requires_grad=False)
-        *views, padding = flat.split(
-            [*(sizes := [piece.numel() for piece in pieces]), len(flat) - sum(sizes)]
-        )
+        sizes = [piece.numel() for piece in pieces]
+        *views, padding = flat.split([*sizes, len(flat) - sum(sizes)])
         torch._foreach_copy_(views, [piece.detach().reshape(-1) for piece in pieces])
         padding.zero_()
         return flat
@@ -196,10 +187,9 @@ class Zero2Gradients(ZeroGradients):
         return (parameter for group in self.zero.bit16_groups for parameter in group)
 
     def _hand_over(self, parameter: Tensor) -> None:
-        index = next(
-            i for i, group in enumerate(self.zero.bit16_groups) if any(p is parameter for p in group)
-        )
-        self.zero.process_gradients(parameter, index)
+        for index, group in enumerate(self.zero.bit16_groups):
+            if any(member is parameter for member in group):
+                self.zero.process_gradients(parameter, index)
 
     def _shares(self) -> Iterator[tuple[Tensor, Tensor]]:
         for index, parameters in enumerate(self.zero.params_in_partition):

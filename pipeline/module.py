@@ -99,13 +99,14 @@ class BuiltModule(StageModule):
         super().__init__(specs, **options)
 
     def _partition_layers(self, method: str = "best") -> None:
-        if method not in ("best", "auto", "parameters"):
+        if method in ("best", "auto", "parameters"):
+            costs = self.recipe.costs
+            if costs is None or method == "parameters":
+                costs = [_count_parameters(spec) for spec in self._layer_specs]
+            self.parts = partition_balanced(list(costs), self.num_stages)
+        else:
             super()._partition_layers(method)
-            return
-        costs = self.recipe.costs
-        if costs is None or method == "parameters":
-            costs = [_count_parameters(spec) for spec in self._layer_specs]
-        self.parts = [int(part) for part in partition_balanced(list(costs), self.num_stages)]
+        self.parts = [int(part) for part in self.parts]  # NumPy's integers cannot seed a layer
         self._set_bounds(self.parts[self.stage_id], self.parts[self.stage_id + 1])
 
     def _build(self) -> None:
@@ -145,13 +146,12 @@ class BuiltModule(StageModule):
         return layer
 
     def _shard(self, layer: nn.Module, dtype: torch.dtype) -> None:
-        config = {
-            key: self.recipe.config[key] for key in ("zero_optimization", "aio") if key in self.recipe.config
-        }
+        config: Config = {"train_micro_batch_size_per_gpu": 1}  # it insists on a batch size, but uses none
+        config |= {key: self.recipe.config.get(key, {}) for key in ("zero_optimization", "aio")}
         deepspeed.zero.Init(
             module=layer,
             data_parallel_group=self.mpu().get_data_parallel_group(),
-            config_dict_or_path={"train_micro_batch_size_per_gpu": 1, **config},
+            config_dict_or_path=config,
             dtype=dtype,
             mpu=self.mpu(),
         )

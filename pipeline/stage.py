@@ -83,7 +83,7 @@ class StageModule(deepspeed.PipelineModule):
 
     def _run_layers(self, indices: range, micro_offset: int, value: Any) -> Any:
         for index in indices:
-            self.curr_layer = self._local_start + index
+            self.curr_layer = int(self._local_start) + index
             if self.seed_layers:
                 (self.seed_fn or set_random_seed)(self.base_seed * (micro_offset + 1) + self.curr_layer)
             layer, borrower = self.forward_funcs[index], getattr(self, f"borrower_{index}", None)

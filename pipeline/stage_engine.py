@@ -9,10 +9,10 @@ import torch
 from deepspeed.runtime.engine import BFLOAT16, DDP_BFLOAT16, ZERO_OPTIMIZATION
 from torch import nn
 
-from ds_attn.pipeline import layer_files
+from ds_attn.pipeline import layer_files, zero3
 from ds_attn.pipeline.gradients import BY_ZERO_STAGE, ZeroGradients
 from ds_attn.pipeline.ties import find_ties, make_copies_equal
-from ds_attn.runtime.config import precision_of
+from ds_attn.runtime.config import precision_of, zero_stage_of
 from ds_attn.runtime.engine import Engine
 from ds_attn.runtime.parameters import full_shape
 
@@ -37,19 +37,19 @@ class _AnyZeroStage(Engine):
 
 class StageEngine(deepspeed.PipelineEngine, _AnyZeroStage):
     def __init__(self, *, model: Any, optimizer: Any, model_parameters: Any, **arguments: Any) -> None:
-        config = arguments["config_class"]
         device = torch.device(deepspeed.get_accelerator().current_device_name())
         self._ties = find_ties(model)
         make_copies_equal(self._ties, device)
-        if config.zero_optimization_stage == 3:
+        if zero_stage_of(arguments["config"]) == 3:
             model.lend_parameters()
         dtype = getattr(torch, precision_of(arguments["config"]))
         model_parameters = _add_placeholders(model, optimizer, model_parameters, dtype, device)
         super().__init__(model=model, optimizer=optimizer, model_parameters=model_parameters, **arguments)
-        for name in [
-            name for name, _ in model.named_parameters(recurse=False) if name.startswith(_PLACEHOLDER)
-        ]:
-            delattr(model, name)  # only the optimizer needs it
+        for name in dict(model.named_parameters(recurse=False)):
+            if name.startswith(_PLACEHOLDER):
+                delattr(model, name)  # only the optimizer needs it
+        if self.zero_optimization_partition_weights() and self.is_pipe_parallel:
+            zero3.level_id_counters(device)
 
     def needs_no_reduction(self) -> bool:
         """Whether ZeRO-1 can step from `.grad` itself. With one replica, its buckets are only copies."""
@@ -75,9 +75,8 @@ class StageEngine(deepspeed.PipelineEngine, _AnyZeroStage):
         self._gradients = BY_ZERO_STAGE[self.zero_optimization_stage()](self, self._ties)
         super()._build_optimizer(client_optimizer, model_parameters)
         # Experts are sharded over groups of their own, and Muon's "gradients" are its updates.
-        if isinstance(self._gradients, ZeroGradients) and not (
-            self.has_moe_layers or self.optimizer_name() == "muon"
-        ):
+        has_own_rules = self.has_moe_layers or self.optimizer_name() == "muon"
+        if isinstance(self._gradients, ZeroGradients) and not has_own_rules:
             self._gradients.use_own_norm()
 
     def module_state_dict(self, exclude_frozen_parameters: bool = False) -> None:
@@ -94,7 +93,7 @@ class StageEngine(deepspeed.PipelineEngine, _AnyZeroStage):
             raise ValueError("custom_load_fn is not supported for a PipelineModule")
         layer_files.load_layers(self, self._curr_ckpt_path, strict=strict)
         make_copies_equal(self._ties, self.device)
-        if self.optimizer is not None and hasattr(self.optimizer, "refresh_fp32_params"):
+        if hasattr(self.optimizer, "refresh_fp32_params") and not self.zero_nvme_offload_optimizer():
             self.optimizer.refresh_fp32_params()  # until, if at all, the optimizer's own files replace them
 
     def load_checkpoint(
@@ -118,7 +117,9 @@ class StageEngine(deepspeed.PipelineEngine, _AnyZeroStage):
         ]
         if not changes or self.load_universal_checkpoint():
             flags = (load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only)
-            return super().load_checkpoint(os.fspath(load_dir), tag and str(tag), *flags, custom_load_fn)
+            return super().load_checkpoint(
+                os.fspath(load_dir), name if tag is not None else None, *flags, custom_load_fn
+            )
         folder = Path(load_dir, str(name))
         if load_optimizer_states and not load_module_only:
             raise ValueError(
@@ -128,8 +129,7 @@ class StageEngine(deepspeed.PipelineEngine, _AnyZeroStage):
         return self._load_weights(folder, load_module_strict, not load_module_only, load_lr_scheduler_states)
 
     def _load_weights(self, folder: Path, strict: bool, progress: bool, schedule: bool) -> tuple[str, Any]:
-        sharded = self.zero_optimization_partition_weights()
-        if sharded:
+        if self.zero_optimization_partition_weights():
             self.optimizer.empty_partition_cache()
         self._curr_ckpt_path = str(folder)
         self.load_module_state_dict(None, strict)

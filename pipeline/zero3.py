@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.zero import partitioned_param_coordinator, stage3
+from deepspeed.runtime.zero import Init, partitioned_param_coordinator, stage3
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from torch import nn
 
 from ds_attn.runtime.internals import replaced
@@ -33,6 +34,14 @@ def _assert_same(ints: list[int], replicas: Any, device: torch.device) -> None:
             "the replicas of this stage ran different modules, which ZeRO-3 cannot serve. Run the same "
             "modules on every replica, or mark the one that chooses with deepspeed.utils.set_z3_leaf_modules."
         )
+
+
+def level_id_counters(device: torch.device) -> None:
+    """ZeRO-3 numbers each process's parameters and modules. A later engine needs the same on all ranks."""
+    (modules,) = DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__
+    counters = torch.tensor([Init.param_id, modules[0]], device=device)
+    dist.all_reduce(counters, dist.ReduceOp.MAX)
+    Init.param_id, modules[0] = counters.tolist()
 
 
 def pending_gradients(stage: nn.Module) -> dict[nn.Module, int]:

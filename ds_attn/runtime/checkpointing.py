@@ -94,7 +94,8 @@ class _Segment:
 
     def put_inputs_away(self) -> list[Tensor]:
         """The tensors for torch to save: the stored activations first."""
-        stored, others = [], []
+        stored: list[Tensor] = []
+        others: list[Tensor] = []
         first_places: dict[Tensor, int] = {}
         for index, leaf in enumerate(self.leaves):
             if not isinstance(leaf, Tensor):

@@ -13,6 +13,8 @@ from typing import NoReturn
 import deepspeed
 import torch.distributed as dist
 
+from ds_attn.advice import how_to_install
+
 from .internals import replaced
 
 _LOOPBACK = "127.0.0.1"
@@ -100,7 +102,7 @@ def _ask_mpi(port: int) -> None:
     try:
         from mpi4py import MPI
     except ImportError as error:
-        raise ImportError("a job started by mpirun needs mpi4py: pip install mpi4py") from error
+        raise ImportError(f"a job started by mpirun needs mpi4py: {how_to_install('mpi4py')}") from error
     world = MPI.COMM_WORLD
     rank = world.Get_rank()
     hosts = world.allgather(MPI.Get_processor_name())

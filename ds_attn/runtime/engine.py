@@ -10,9 +10,11 @@ from deepspeed.runtime.fp16.loss_scaler import LossScaleConfig, LossScaleProfile
 from deepspeed.utils.bwc import bwc_tensor_model_parallel_rank
 from torch import Tensor
 
+from ds_attn.nn.collectives import rank_in, size_of
+
 from .checkpointing import Settings, use_settings
 from .frozen_rows import has_frozen_rows
-from .groups import Groups, rank_in, size_of
+from .groups import Groups
 from .internals import replaced
 from .optimizers import ELEMENTWISE, HalfPrecisionOptimizer, clipping_factor, sum_of_squares, torch_adam
 from .parameters import Fragment, forget_master, set_master_fragment

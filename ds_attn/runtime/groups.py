@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ds_attn.nn.collectives import rank_in, size_of
+
 
 @dataclass(frozen=True)
 class Groups:
@@ -23,14 +25,6 @@ class Groups:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Groups":
         return self
-
-
-def size_of(group: ProcessGroup | None) -> int:
-    return 1 if group is None else dist.get_world_size(group)
-
-
-def rank_in(group: ProcessGroup | None) -> int:
-    return 0 if group is None else dist.get_rank(group)
 
 
 def make_topology(stages: int, tensor_size: int) -> Any:

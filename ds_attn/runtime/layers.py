@@ -7,9 +7,33 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ds_attn.nn.attention import Attention
+
 from .groups import Groups
 from .parameters import is_sharded
 from .section import Section
+
+
+def number_layers(model: nn.Module, section: Section) -> None:
+    """Give each `Attention` without a `layer_index` its place in the whole model.
+
+    For a PipelineModule this is collective: a stage knows only its own layers.
+    """
+    if not section.layers:
+        return
+    # A PipelineModule registers its tied layers first, but calls them in their place.
+    called = [layer for layer in getattr(model, "forward_funcs", ()) if isinstance(layer, nn.Module)]
+    modules = dict.fromkeys(module for root in (*called, model) for module in root.modules())
+    attentions = [module for module in modules if isinstance(module, Attention)]
+    first = 0
+    if hasattr(model, "forward_funcs"):
+        grid = model.mpu()  # type: ignore[operator]
+        counts = [0] * grid.get_pipe_parallel_world_size()
+        dist.all_gather_object(counts, len(attentions), group=grid.get_pipe_parallel_group())
+        first = sum(counts[: grid.get_stage_id()])
+    for index, attention in enumerate(attentions, first):
+        if attention.layer_index is None:
+            attention.layer_index = index
 
 
 def configure_layers(model: nn.Module, section: Section, groups: Groups) -> None:

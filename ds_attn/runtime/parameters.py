@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .groups import join_slices, own_slice, rank_in
+from ds_attn.nn.collectives import rank_in
+
+from .groups import join_slices, own_slice
 
 
 class Fragment(NamedTuple):

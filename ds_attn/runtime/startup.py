@@ -13,17 +13,19 @@ from deepspeed.runtime.pipe.dualpipev import DualPipeVModule
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid
 from torch import nn
 
+from ds_attn.nn.collectives import size_of
+
 from .auto_values import resolve_auto
 from .checkpointing import Settings, use_settings
 from .config import Config, ConfigSource, load_config, precision_of, zero_stage_of
 from .distributed import init_distributed
 from .engine import Engine, Setup
-from .groups import Groups, make_groups, make_topology, size_of
+from .groups import Groups, make_groups, make_topology
 from .internals import replaced, warn_if_untested
-from .layers import configure_layers, our_parameters, share_between_model_ranks
+from .layers import configure_layers, number_layers, our_parameters, share_between_model_ranks
 from .optimizers import optimizer_type
 from .parameters import full_shape
-from .section import Section, number_layers, parse_section
+from .section import Section, parse_section
 
 logger = logging.getLogger("ds_attn")
 

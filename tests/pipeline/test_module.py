@@ -115,3 +115,23 @@ def refusals(run):
 
 def test_what_cannot_work_is_refused_with_the_keys():
     run_ranks(2, refusals, BASIC)
+
+
+def after_unequal_stages(run):
+    start(BASIC.but(specs=model_of(Block, Block, torch.tanh, torch.sin), zero=3))
+    return train(run, start(run))
+
+
+def test_a_zero3_engine_can_follow_one_whose_stages_were_unequal():
+    assert_exact(BASIC.but(stages=0, replicas=2, zero=3), after_unequal_stages)
+
+
+def layers_by_rank(run):
+    return [name for name, _ in built(run).named_children() if name.isdigit()]
+
+
+def test_the_configs_partition_and_seeds_are_obeyed():
+    run = BASIC.but(config={"pipeline": {"partition": "type:Embed|Head", "seed_layers": True}})
+    first, second = run_ranks(2, layers_by_rank, run)
+    assert first + second == list("012345")
+    assert (first[0], second[-1]) == ("0", "5")

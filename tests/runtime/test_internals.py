@@ -41,10 +41,11 @@ NAMES = {
         _get_norm_groups _z3_optimizer assert_ints_same_as_other_ranks averaged_gradients fp16_groups
         fp32_partitioned_groups_flat get_full_hp_param get_param_id grad_position micro_step_id
         norm_for_param_grads reduce_ready_partitions_and_remove_grads set_local_hp_param""",
-    "runtime.zero.parameter_offload": "FWD_MODULE_STACK ds_grads_remaining",
+    "runtime.zero.parameter_offload": "_register_deepspeed_module FWD_MODULE_STACK ds_grads_remaining",
     "runtime.zero.partitioned_param_coordinator": """
         _invalidate_trace assert_ints_same_as_other_ranks update_recompute_parameters""",
-    "runtime.zero.partition_parameters": "_external_params ds_numel ds_process_group ds_shape ds_tensor",
+    "runtime.zero.partition_parameters": """
+        _external_params ds_numel ds_process_group ds_shape ds_tensor param_id""",
     "utils.mixed_precision_linkage": "_dp_group _hp_mapping",
 }
 ONLY_IN_SOME_VERSIONS = {"_can_copy_back_from_cpu_adam", "_destroyed"}

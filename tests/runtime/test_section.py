@@ -3,7 +3,8 @@ import torch
 
 from ds_attn import Attention
 from ds_attn.runtime.groups import Groups
-from ds_attn.runtime.section import Section, number_layers, parse_section
+from ds_attn.runtime.layers import number_layers
+from ds_attn.runtime.section import Section, parse_section
 
 
 def configured(model, values):
