@@ -13,7 +13,7 @@ _CORE = ("ds-attn", "torch", "deepspeed", "triton", "cuda-bindings")
 _OPTIONAL = tuple(name for names in EXTRAS.values() for name in names)
 _OTHERS = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "flash-attn-3")
 
-Section = dict[str, str]
+Rows = dict[str, str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,14 +21,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    sections = {"Versions": _packages(), "Cards": _cards(), "Backend": _backends(), "Kernel cache": _cache()}
+    sections = {
+        "Versions": _packages(),
+        "Cards": _cards(),
+        "Backend": _backends(),
+        "Kernel cache": _cache(),
+        "Example configs": {"folder": str((Path(__file__).parents[1] / "configs").resolve())},
+    }
     width = max(len(name) for section in sections.values() for name in section)
     for title, section in sections.items():
         print(title, *(f"  {name:<{width}}  {text}" for name, text in section.items()), sep="\n")
     return 0
 
 
-def versions() -> Section:
+def versions() -> Rows:
     """Of whatever is installed, among the packages that matter to us."""
     import torch
 
@@ -44,14 +50,14 @@ def versions() -> Section:
     return found
 
 
-def _packages() -> Section:
+def _packages() -> Rows:
     advice = dict.fromkeys(_CORE, "not installed")
     advice |= {name: f"not installed: {how_to_install(name)}" for name in _OPTIONAL}
     found = versions()
     return found | {name: text for name, text in advice.items() if name not in found}
 
 
-def _cards() -> Section:
+def _cards() -> Rows:
     import torch
 
     if not torch.cuda.is_available():
@@ -63,7 +69,7 @@ def _cards() -> Section:
     }
 
 
-def _backends() -> Section:
+def _backends() -> Rows:
     """What `backend="auto"` takes for some typical calls."""
     import torch
 
@@ -79,7 +85,7 @@ def _backends() -> Section:
     }
 
 
-def _cache() -> Section:
+def _cache() -> Rows:
     from ds_attn.backends.cuda import cache_folder
 
     folder = cache_folder()

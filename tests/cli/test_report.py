@@ -1,4 +1,5 @@
 import argparse
+from pathlib import Path
 
 import torch
 
@@ -16,6 +17,7 @@ def test_it_names_the_versions_the_backend_and_the_cache(capsys, monkeypatch, tm
     text = printed(capsys)
     assert torch.__version__ in text
     assert f"{tmp_path} (1 kernels, writable)" in text
+    assert (Path(text.rpartition(" folder ")[2].strip()) / "pipeline.json").is_file()
     if torch.cuda.is_available():
         assert torch.cuda.get_device_name() in text
     else:
