@@ -22,10 +22,6 @@ def read_config(args: Namespace) -> Config:
     with as_usage_errors():
         config = load_config(args.deepspeed_config or str(resources.files("ds_attn") / "configs/auto.json"))
         parse_section(config.get("ds_attn"))
-    config = {key: value for key, value in config.items() if value is not None}
-    for key in ("optimizer", "scheduler", "bf16", "fp16"):
-        if not isinstance(config.get(key, {}), dict):
-            raise UsageError(f'config: "{key}" must be a JSON object, not {config[key]!r}')
     return config
 
 

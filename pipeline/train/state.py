@@ -15,6 +15,7 @@ from ds_attn.pipeline.errors import UsageError
 from ds_attn.pipeline.train import checkpoints
 from ds_attn.pipeline.train.checkpoints import DEEPSPEED, MODEL, RANDOM, Checkpoint, Position
 from ds_attn.pipeline.train.job import Job
+from ds_attn.runtime.section import parse_section
 
 _HYPERPARAMETERS = ("lr", "betas", "eps", "weight_decay", "momentum")
 
@@ -26,7 +27,7 @@ def layout_of(engine: Any) -> dict[str, Any]:
         "ranks": torch.distributed.get_world_size(),
         "stage_boundaries": list(engine.module.parts),
         "replicas": engine.replica_count,
-        "tensor_parallel_size": config.get("ds_attn", {}).get("tensor_parallel_size", 1),
+        "tensor_parallel_size": parse_section(config.get("ds_attn")).tensor_parallel_size,
         "zero_stage": int(engine.zero_optimization_stage()),
         "precision": "bf16" if engine.bfloat16_enabled() else "fp16" if engine.fp16_enabled() else "fp32",
         "optimizer": config["optimizer"]["type"].lower(),

@@ -42,7 +42,7 @@ def loss_of(folder, held_out, model=None):
 
 def test_a_new_decoder_learns_english_and_loads_in_transformers(tmp_path, out, held_out):
     monitor = {"enabled": True, "output_path": str(tmp_path), "job_name": "monitor"}
-    config = write_config(tmp_path / "c.json", csv_monitor=monitor)
+    config = write_config(tmp_path / "c.json", csv_monitor=monitor, ds_attn=None)
     flags = [*TINY, "--deepspeed_config", config, "--eval-data", held_out, "--output", out]
     said = train_on(2, *flags, "--steps", 30, "--save-every", 8, "--eval-every", 20, "--learning-rate", 0.01)
 

@@ -8,7 +8,7 @@ from ds_attn.pipeline.errors import UsageError, require
 from ds_attn.pipeline.train import config as configs
 from ds_attn.pipeline.train import inputs, launch
 from ds_attn.pipeline.train.checkpoints import Position
-from tests.pipeline.train.runs import parse, write_config
+from tests.pipeline.train.runs import parse
 
 TOTAL, MICRO, ACCUMULATION = (
     "train_batch_size",
@@ -46,15 +46,6 @@ def test_batch_sizes_on_two_replicas(config, flags, sizes):
 def test_sizes_that_do_not_fit_are_named(config, message):
     with pytest.raises(UsageError, match=message):
         configs.settle_batch(config, parse(), ranks=2)
-
-
-def test_a_null_section_is_absent_and_any_other_must_be_an_object(tmp_path):
-    def read(**sections):
-        return configs.read_config(parse("--deepspeed_config", write_config(tmp_path / "c.json", **sections)))
-
-    assert read(ds_attn=None, scheduler=None) == {"pipeline": {"stages": 2}}
-    with pytest.raises(UsageError, match='"bf16" must be a JSON object, not True'):
-        read(bf16=True)
 
 
 def test_steps_and_the_learning_rate():
