@@ -75,9 +75,12 @@ class Spans:
                 f"{self.keys.source} describes both q and k, but their lengths are {q_len} and {k_len}"
             )
         q, k = self.queries.fitted("q", batch, q_len), self.keys.fitted("k", batch, k_len)
-        row = np.where(q.length > 0, q.start // max(q_len, 1), k.start // max(k_len, 1)).clip(
-            0, max(batch - 1, 0)
-        )
+        if batch == 1:
+            row = np.zeros_like(q.start)
+            documents = Documents(1, q_len, k_len, row, q.start, q.length, k.start, k.length)
+            return Placement(documents, False, q.order, k.order)
+        row = np.where(q.length > 0, q.start // max(q_len, 1), k.start // max(k_len, 1))
+        row = row.clip(0, max(batch - 1, 0))
         q_start = np.where(q.length > 0, q.start - row * q_len, 0)
         k_start = np.where(k.length > 0, k.start - row * k_len, 0)
         crosses_rows = bool(
@@ -86,8 +89,6 @@ class Spans:
         if crosses_rows:
             flat = (1, batch * q_len, batch * k_len, np.zeros_like(row))
             return Placement(Documents(*flat, q.start, q.length, k.start, k.length), True, q.order, k.order)
-        if batch == 1:
-            q_start, k_start = q.start, k.start
         documents = Documents(batch, q_len, k_len, row, q_start, q.length, k_start, k.length)
         return Placement(documents, False, q.order, k.order)
 

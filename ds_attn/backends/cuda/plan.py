@@ -55,9 +55,14 @@ class Plan(NamedTuple):
 
 def mean_reach(documents: Documents, options: Options) -> float:
     """About how many keys a query sees."""
-    half = documents.k_length // 2
-    left, right = (half if side is None else np.minimum(half, side) for side in (options.left, options.right))
-    return int((left + right) @ documents.q_length) / max(int(documents.q_length.sum()), 1)
+
+    def compute() -> float:
+        half = documents.k_length // 2
+        left, right = (half if side is None else np.minimum(half, side) for side in sides)
+        return int((left + right) @ documents.q_length) / max(int(documents.q_length.sum()), 1)
+
+    sides = options.left, options.right
+    return documents.plan(("mean reach", sides), compute)
 
 
 def group_parts(documents: Documents, options: Options, heads: int, kv_heads: int, blocks: int) -> int:

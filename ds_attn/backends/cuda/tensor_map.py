@@ -2,6 +2,7 @@
 
 import ctypes
 from functools import lru_cache
+from typing import Any
 
 import torch
 from cuda.bindings import driver
@@ -64,24 +65,9 @@ def _strides_fit(shape: torch.Size, strides: tuple[int, ...]) -> bool:
 @lru_cache(maxsize=8192)
 def _ragged(address: int, shape: torch.Size, strides: tuple[int, ...], tokens: int, heads: int) -> bytes:
     _, batch, token, head = _used_strides(shape, strides)
-    token_bytes = token * _ITEM_BYTES
-    sizes = (shape[-1], _EXTENT, shape[-2], _LONGEST_AXIS, _LONGEST_AXIS)
-    byte_strides = (token_bytes, head * _ITEM_BYTES, token_bytes, _WRAP_STRIDE - token_bytes)
-    encoded = checked(
-        driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            len(sizes),
-            address,
-            [driver.cuuint64_t(size) for size in sizes],
-            [driver.cuuint64_t(stride) for stride in byte_strides],
-            [driver.cuuint32_t(size) for size in (PANEL, tokens, heads, 1, 1)],
-            [driver.cuuint32_t(1)] * len(sizes),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    )
+    kind, axes = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, 5
+    geometry = _map_geometry(shape[-2], shape[-1], token, head, tokens, heads)
+    encoded = checked(driver.cuTensorMapEncodeTiled(kind, axes, address, *geometry))
     result = Ragged(batch_stride=batch // token)
     ctypes.memmove(result.map, encoded.getPtr(), len(result.map))
     # The driver sets this bit if the axes suggest 128 KiB or more, as ours always do. For a smaller
@@ -90,3 +76,21 @@ def _ragged(address: int, shape: torch.Size, strides: tuple[int, ...], tokens: i
     if span * _ITEM_BYTES < 128 * 1024:
         result.map[10] &= ~(1 << 5)
     return bytes(result)
+
+
+# This does not depend on the number of tokens, which may be new in every micro-batch.
+@lru_cache(maxsize=1024)
+def _map_geometry(heads: int, dim: int, token_stride: int, head_stride: int, *box: int) -> tuple[Any, ...]:
+    token_bytes = token_stride * _ITEM_BYTES
+    sizes = (dim, _EXTENT, heads, _LONGEST_AXIS, _LONGEST_AXIS)
+    byte_strides = (token_bytes, head_stride * _ITEM_BYTES, token_bytes, _WRAP_STRIDE - token_bytes)
+    return (
+        [driver.cuuint64_t(size) for size in sizes],
+        [driver.cuuint64_t(stride) for stride in byte_strides],
+        [driver.cuuint32_t(size) for size in (PANEL, *box, 1, 1)],
+        [driver.cuuint32_t(1)] * len(sizes),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
