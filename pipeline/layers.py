@@ -4,6 +4,7 @@ Each takes `(hidden, position_ids, *extras)`, or `hidden` alone, and returns the
 on unread, and every float among them gets a gradient, as the stock engine demands.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,10 @@ class VocabularyLayer(nn.Module):
     def __init__(self, vocab_size: int, hidden_size: int, logit_softcap: float | None) -> None:
         super().__init__()
         check_sizes(vocab_size=vocab_size, hidden_size=hidden_size)
+        if logit_softcap is not None and not 0 < logit_softcap < math.inf:
+            raise ValueError(
+                f"logit_softcap must be a positive number, or None for no cap, not {logit_softcap!r}"
+            )
         self.logit_softcap = logit_softcap
         self.weight = nn.Parameter(torch.empty(vocab_size, hidden_size).normal_(std=INITIAL_STD))
 
@@ -54,6 +59,8 @@ class EmbeddingLayer(VocabularyLayer):
         logit_softcap: float | None = None,
     ) -> None:
         super().__init__(vocab_size, hidden_size, logit_softcap)
+        if padding_idx is not None and not -vocab_size <= padding_idx < vocab_size:
+            raise ValueError(f"padding_idx ({padding_idx}) is not among the {vocab_size} tokens")
         self.padding_idx = padding_idx
         self.scale = scale
 

@@ -18,6 +18,10 @@ class CausalLmLoss:
     """
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if not isinstance(logits, Tensor):
+            raise TypeError(
+                f"causal_lm_loss needs logits, not a {type(logits).__name__}: end the layers with a head"
+            )
         labels = checked_labels(labels, logits.shape[:-1], logits.shape[-1])
         scores = logits.flatten(0, -2).to(at_least_float32(logits.dtype))
         total = F.cross_entropy(scores, labels, ignore_index=IGNORED_LABEL, reduction="sum")

@@ -35,6 +35,8 @@ def decoder_specs(
     Other keywords go to every `AttentionLayer`; `layers` overrides them, repeating over the blocks.
     """
     check_sizes(num_layers=num_layers)
+    if not all(isinstance(entry, Mapping) for entry in layers):
+        raise TypeError(f'layers must be a list such as [{{"window": 512}}, {{}}], not {layers!r}')
     norm: dict[str, Any] = {"norm_eps": norm_eps, "zero_centered_norm": zero_centered_norm}
     block = norm | {"post_norm": post_norm}
     blocks = []

@@ -74,7 +74,7 @@ class Attention(Shardable):
         if layout is not None and "sparsity" in settings:
             raise ValueError("Give either layout or sparsity, not both")
         self._given_layout = layout
-        self.given = checked(Settings, settings)
+        self.given = checked(Settings, settings, other_keys=Attention.__init__.__kwdefaults__ or ())
         self._adopt(Settings())
 
     def configure_ds_attn(self, section: "Section", groups: "Groups") -> None:
@@ -203,7 +203,7 @@ def _alibi_slopes(alibi: bool | tuple[float, ...], heads: int) -> tuple[float, .
         return ()
     if alibi is True:
         # The paper's slopes for the nearest power of two, then every second one of the next power's.
-        power = 1 << (heads.bit_length() - 1)
+        power = 1 << (int(heads).bit_length() - 1)
         exponents = [*range(1, power + 1), *(index + 0.5 for index in range(heads - power))]
         return tuple(2 ** (-8 * exponent / power) for exponent in exponents)
     if len(alibi) != heads:

@@ -16,6 +16,8 @@ class RmsNorm(Shardable):
 
     def __init__(self, size: int, eps: float, zero_centered: bool = False) -> None:
         super().__init__()
+        if not eps >= 0:
+            raise ValueError(f"norm_eps must be 0 or more, not {eps!r}")
         self.eps = eps
         self.zero_centered = zero_centered
         self.weight = nn.Parameter(torch.zeros(size) if zero_centered else torch.ones(size))

@@ -4,9 +4,11 @@ Reading the positions waits for the device, so it is done once, for all layers a
 """
 
 import functools
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -89,7 +91,18 @@ def _read(position_ids: Tensor, device: torch.device, group: ProcessGroup | None
     on_host = remembered(_HOST_COPY, (position_ids,), lambda: position_ids.to("cpu", copy=True))
     slices = [on_host] if group is None else _gather(on_host, group)
     whole = torch.cat(slices, dim=-1)
+    _warn_if_mask(whole.numpy())
     return Positions(own, whole, [part.shape[-1] for part in slices], Packing.from_position_ids(whole))
+
+
+def _warn_if_mask(positions: np.ndarray) -> None:
+    """Other pipelines send `(hidden, attention_mask)`, and an integer mask is valid as positions too."""
+    if positions.size and positions.max() == 1 and (positions[..., 1:] + positions[..., :-1] == 2).any():
+        warnings.warn(
+            "position_ids looks like an attention mask, which makes nearly every token a document of its "
+            "own. For a mask's positions, pass (mask.cumsum(-1) - 1).masked_fill(mask == 0, -1).",
+            stacklevel=1,
+        )
 
 
 def _counted(lengths: tuple[int, ...], rank: int, device: torch.device) -> Positions:

@@ -1,8 +1,9 @@
 """The attention options that a constructor and the JSON section share, and how they are checked."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, Strict, StrictBool, StrictInt, ValidationError
 
 from ds_attn.advice import nearest
@@ -52,15 +53,20 @@ class Settings(BaseModel):
         return self.model_copy(update={name: getattr(other, name) for name in other.model_fields_set})
 
 
-def checked(model: type[Model], values: Mapping[str, Any], prefix: str = "") -> Model:
-    """Build `model`, or raise a ValueError that names the first bad key as `prefix + key`."""
+def checked(
+    model: type[Model], values: Mapping[str, Any], prefix: str = "", other_keys: Iterable[str] = ()
+) -> Model:
+    """Build `model`, or raise a ValueError that names the first bad key as `prefix + key`.
+
+    `other_keys` are those that the caller has taken out, and that a misspelt key may have meant.
+    """
     for key in values:
         if key not in model.model_fields:
-            raise ValueError(
-                f'"{prefix}{key}" is not a known key. The nearest is "{nearest(key, model.model_fields)}".'
-            )
+            meant = nearest(key, [*model.model_fields, *other_keys])
+            raise ValueError(f'"{prefix}{key}" is not a known key. The nearest is "{meant}".')
+    plain = {key: value.item() if isinstance(value, np.generic) else value for key, value in values.items()}
     try:
-        return model.model_validate(dict(values))
+        return model.model_validate(plain)
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
     field, value = model.model_fields[key], values[key]

@@ -1,6 +1,7 @@
 import copy
 import functools
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -142,3 +143,23 @@ def test_bad_arguments_are_named(arguments, message):
 def test_bad_inputs_are_named(hidden, positions, error, message):
     with pytest.raises(error, match=message):
         Attention(48, 6)(hidden, positions)
+
+
+@pytest.mark.parametrize(("given", "meant"), [("casual", "causal"), ("bias", "(qkv|out)_bias")])
+def test_a_misspelt_keyword_is_matched_among_all_keywords(given, meant):
+    with pytest.raises(ValueError, match=f'nearest is "{meant}"'):
+        Attention(16, 2, **{given: True})
+
+
+def test_numpy_integers_serve_as_sizes():
+    layer = Attention(np.int64(16), np.int64(2), window=np.int64(3), alibi=True)
+    assert layer.call_options()["window"] == 3
+    assert layer(torch.randn(1, 5, 16)).shape == (1, 5, 16)
+
+
+def test_a_mask_in_place_of_the_positions_gets_a_warning(recwarn):
+    layer, hidden = Attention(16, 2), torch.randn(1, 5, 16)
+    layer(hidden, torch.tensor([[0, 1, 0, 0, 1]]))
+    assert not [warning for warning in recwarn if "attention mask" in str(warning.message)]
+    with pytest.warns(UserWarning, match="looks like an attention mask"):
+        layer(hidden, torch.tensor([[1, 1, 1, 0, 0]]))

@@ -6,7 +6,7 @@ from deepspeed.pipe import LayerSpec
 
 from ds_attn import BlockLayout, backends
 from ds_attn.ops import function
-from ds_attn.pipeline import AttentionLayer, EmbeddingLayer, HeadLayer, MlpLayer, decoder_specs
+from ds_attn.pipeline import AttentionLayer, EmbeddingLayer, HeadLayer, MlpLayer, causal_lm_loss, decoder_specs
 from tests.nn.naive import naive_attention
 from tests.pipeline.decoders import VOCAB, config_for, expected_update, micro_batches, pipeline_update
 from tests.ranks import run_ranks
@@ -137,3 +137,18 @@ def test_backend_and_deterministic_reach_every_stage():
     updates, requests = zip(*run_ranks(2, backend_requests), strict=True)
     assert requests == ({("reference", True)},) * 2
     assert update_error(list(updates), expected_update(unnumbered_specs(), micro_batches(2))) <= 1e-5
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: HeadLayer(16, 9, logit_softcap=0.0), "logit_softcap"),
+        (lambda: EmbeddingLayer(9, 16, padding_idx=9), "padding_idx"),
+        (lambda: MlpLayer(16, norm_eps=-1), "norm_eps"),
+        (lambda: decoder_specs(9, 16, 2, 2, layers={"window": 3}), "layers must be a list"),
+        (lambda: causal_lm_loss((torch.ones(1, 2, 9),), torch.ones(1, 2).long()), "with a head"),
+    ],
+)
+def test_a_value_that_could_not_train_is_named(build, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        build()
