@@ -66,8 +66,10 @@ class BlockLayout:
     def from_mask(mask: Tensor | Booleans, block: int) -> "BlockLayout":
         """From booleans of `[heads or 1, q blocks, k blocks]`. Shorter documents use the top left corner."""
         array = mask.numpy(force=True) if isinstance(mask, Tensor) else np.asarray(mask)
+        if array.dtype.kind in "iu" and np.isin(array, (0, 1)).all():  # as DeepSpeed's layouts were
+            array = array != 0
         if array.dtype != np.bool_:
-            raise TypeError(f"mask must hold booleans, got {array.dtype}")
+            raise TypeError(f"mask must hold booleans, or the integers 0 and 1; got {array.dtype}")
         if array.ndim != 3 or not len(array):
             raise ValueError(f"mask must be [heads or 1, q blocks, k blocks], got shape {list(array.shape)}")
         heads = range(len(array)) if len(array) > 1 else None

@@ -126,6 +126,7 @@ def test_equal_layouts_are_one_key():
             {
                 layout,
                 BlockLayout.from_mask(mask.numpy(), 16),
+                BlockLayout.from_mask(mask.long(), 16),
                 copy.deepcopy(layout),
                 pickle.loads(pickle.dumps(layout)),
             }
