@@ -61,9 +61,12 @@ class Documents:
 
     def plan(self, key: Hashable, build: Callable[[], Plan]) -> Plan:
         """A backend's work plan, built once for every layer and pass that shares these documents."""
-        if key not in self._plans:
-            self._plans[key] = build()
-        return self._plans[key]
+        try:
+            return self._plans[key]
+        except KeyError:
+            pass
+        plan = self._plans[key] = build()
+        return plan
 
 
 class Layout(Protocol):

@@ -20,6 +20,19 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+class Stream:
+    """A stream, with the zero that its kernels count their work items in.
+
+    Kernels that can overlap must not share that, and a CUDA graph can be replayed on any stream.
+    """
+
+    def __init__(self, handle: int, device: torch.device, is_captured: bool) -> None:
+        self.handle = handle
+        self.is_captured = is_captured
+        self._counter = torch.zeros(1, dtype=torch.int32, device=device)
+        self.counter_address = self._counter.data_ptr()
+
+
 class Gpu:
     """One card. Its driver calls go inside `with gpu:`, since autograd's threads have no context."""
 
@@ -29,30 +42,27 @@ class Gpu:
         self.multiprocessors = torch.cuda.get_device_properties(index).multi_processor_count
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
         self._functions: dict[Variant, Any] = {}
-        self._counters: dict[int, torch.Tensor] = {}
+        self._streams: dict[int, Stream] = {}
 
-    def __enter__(self) -> "Gpu":
+    def __enter__(self) -> Stream:
+        """Returns torch's current stream."""
+        handle = raw_stream(self.index)
+        stream: Stream | None
+        if torch.cuda.is_current_stream_capturing():
+            stream = Stream(handle, self.device, is_captured=True)
+        elif (stream := self._streams.get(handle)) is None:
+            stream = self._streams[handle] = Stream(handle, self.device, is_captured=False)
         checked(driver.cuCtxPushCurrent(self._context))
-        return self
+        return stream
 
     def __exit__(self, *_: object) -> None:
         driver.cuCtxPopCurrent()
 
-    def stream(self) -> int:
-        return raw_stream(self.index)
-
-    def work_counter(self, stream: int) -> torch.Tensor:
-        """A zero that a kernel may count its work items in. Kernels that can overlap must not share one."""
-        if torch.cuda.is_current_stream_capturing():
-            return torch.zeros(1, dtype=torch.int32, device=self.device)
-        if stream not in self._counters:
-            self._counters[stream] = torch.zeros(1, dtype=torch.int32, device=self.device)
-        return self._counters[stream]
-
     def load(self, variants: Sequence[Variant]) -> None:
         if missing := [variant for variant in dict.fromkeys(variants) if variant not in self._functions]:
-            for variant, cubin in zip(missing, compiler.cubins(missing), strict=True):
-                self._functions[variant] = load_function(cubin, f"ds_attn_{variant.kernel}")
+            with self:
+                for variant, cubin in zip(missing, compiler.cubins(missing), strict=True):
+                    self._functions[variant] = load_function(cubin, f"ds_attn_{variant.kernel}")
 
     def function(self, variant: Variant) -> Any:
         return self._functions[variant]

@@ -1,37 +1,39 @@
-"""The forward and backward passes: allocate the results, and launch the kernels that fill them."""
+"""The forward and backward passes: allocate the results, and launch the kernels that fill them.
+
+Each runs for every layer and micro-batch, so whatever can be worked out once is in `Prepared`.
+"""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ds_attn.backends.cuda import driver
-from ds_attn.backends.cuda.arguments import Call
-from ds_attn.backends.cuda.prepared import Prepared, SplitBackward
-from ds_attn.backends.cuda.scheduled import ScheduledKernel
-from ds_attn.backends.cuda.tensor_map import addressable, strided
-from ds_attn.backends.cuda.variants import ROW_PASS_THREADS, Variant
+from ds_attn.backends.cuda.prepared import Prepared
+from ds_attn.backends.cuda.tensor_map import ALIGNMENT, addressable
 from ds_attn.backends.interface import Documents, Gradients, Inputs, Options, sink_gradient
+
+_CONTIGUOUS = torch.contiguous_format
 
 
 def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Tensor, Tensor]:
     prepared = Prepared.of(inputs, documents, options)
+    q, k, v = inputs.q.data_ptr(), inputs.k.data_ptr(), inputs.v.data_ptr()
+    if not prepared.is_regular or (q | k | v) % ALIGNMENT:
+        return _irregular_forward(prepared, inputs, documents, options)
+
+    out = torch.empty_like(inputs.q, memory_format=_CONTIGUOUS)
     lse = torch.empty(prepared.lse_shape, dtype=torch.float32, device=prepared.gpu.device)
-    if documents.has_padding or prepared.is_empty:
+    if documents.has_padding:  # the kernels write every token of every document, and no others
+        out.zero_()
         lse.fill_(-math.inf)
-    if prepared.is_empty:
-        return inputs.q.new_zeros(inputs.q.shape), lse
-    q, k, v = _operands(inputs, options)
-    out = _result_like(q, documents)
     call = prepared.call(inputs)
     call.lse = lse.data_ptr()
     if inputs.sinks is not None:
         sinks = inputs.sinks.float().contiguous()
         call.sinks = sinks.data_ptr()
-
-    with prepared.gpu:
-        prepared.forward(documents).launch(call, (q,), (k, v), (out,))
-    return _unpadded(out, prepared.head_dim), lse
+    with prepared.gpu as stream:
+        prepared.forward(documents).launch(stream, call, q, k, v, out.data_ptr())
+    return out, lse
 
 
 def backward(
@@ -44,79 +46,98 @@ def backward(
     dlse: Tensor | None,
 ) -> Gradients:
     prepared = Prepared.of(inputs, documents, options)
-    if prepared.is_empty:
-        dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (inputs.q, inputs.k, inputs.v))
-        return Gradients(dq, dk, dv, None if inputs.sinks is None else torch.zeros_like(inputs.sinks))
-    q, k, v = _operands(inputs, options)
-    out, dout, lse = addressable(out), addressable(dout), lse.contiguous()
-    dq = _result_like(q, documents)
-    lse_log2, delta = torch.empty_like(lse), torch.empty_like(lse)
+    q, k, v = inputs.q.data_ptr(), inputs.k.data_ptr(), inputs.v.data_ptr()
+    o, do = out.data_ptr(), dout.data_ptr()
+    kernels = prepared.backward(documents, out, dout) if prepared.is_regular else None
+    if kernels is None or (q | k | v | o | do) % ALIGNMENT:
+        return _irregular_backward(prepared, inputs, documents, options, out, lse, dout, dlse)
+
+    keys = inputs.k if kernels.parts == 1 else _with_more_heads(inputs.k, kernels.parts)
+    dq = torch.empty_like(inputs.q, memory_format=_CONTIGUOUS)
+    dk = torch.empty_like(keys, memory_format=_CONTIGUOUS)
+    dv = torch.empty_like(dk)
+    if documents.has_padding:
+        torch._foreach_zero_([dq, dk, dv])
+    lse = lse.contiguous()
+    statistics = lse.new_empty((2, *prepared.lse_shape))
     call = prepared.call(inputs)
-    call.lse, call.lse_log2, call.delta = lse.data_ptr(), lse_log2.data_ptr(), delta.data_ptr()
+    call.lse, call.lse_log2 = lse.data_ptr(), statistics.data_ptr()
+    call.delta = call.lse_log2 + lse.nbytes
     if dlse is not None:
         dlse = dlse.float().contiguous()
         call.dlse = dlse.data_ptr()
 
-    with prepared.gpu:
-        kernels = prepared.backward(documents)
-        if isinstance(kernels, SplitBackward):
-            kernels.queries.launch(call, (q, out, dout), (k, v), (dq,))
-            dk, dv = _key_gradients(kernels.keys, call, (k, v), (q, dout), documents, kernels.parts)
+    with prepared.gpu as stream:
+        if kernels.queries is not None:
+            kernels.queries.launch(stream, call, q, o, do, k, v, dq.data_ptr())
+            kernels.keys.launch(stream, call, k, v, q, do, dk.data_ptr(), dv.data_ptr())
         else:
+            prepare, finish = kernels.row_passes
             dq_sum = torch.empty_like(dq, dtype=torch.float32)
             call.dq_sum = dq_sum.data_ptr()
-            _row_pass(prepared, kernels.prepare, call, out, dout)
-            dk, dv = _key_gradients(kernels.keys, call, (k, v), (q, dout), documents)
-            _row_pass(prepared, kernels.finish, call, dq)
+            prepare.launch(stream, call, o, do)
+            kernels.keys.launch(stream, call, k, v, q, do, dk.data_ptr(), dv.data_ptr())
+            finish.launch(stream, call, dq.data_ptr())
 
+    if kernels.parts > 1:
+        dk, dv = (parts.unflatten(-2, (-1, kernels.parts)).sum(-2, dtype=dq.dtype) for parts in (dk, dv))
+    dsinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, lse, statistics[1])
+    return Gradients(dq, dk, dv, dsinks)
+
+
+def _irregular_forward(
+    prepared: Prepared, inputs: Inputs, documents: Documents, options: Options
+) -> tuple[Tensor, Tensor]:
+    q = inputs.q
+    if prepared.is_empty:
+        return q.new_zeros(q.shape), q.new_full(prepared.lse_shape, -math.inf, dtype=torch.float32)
+    out, lse = forward(*_regular(inputs, documents, options))
+    return _cut_like(out, q), lse
+
+
+def _irregular_backward(
+    prepared: Prepared,
+    inputs: Inputs,
+    documents: Documents,
+    options: Options,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+) -> Gradients:
+    q, k, v, sinks = inputs[:4]
+    if prepared.is_empty:
+        dsinks = None if sinks is None else torch.zeros_like(sinks)
+        return Gradients(q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape), dsinks)
+    regular = _regular(inputs, documents, options)
+    dq, dk, dv, dsinks, _ = backward(*regular, addressable(out), lse, addressable(dout), dlse)
     if options.scale <= 0:
         dq *= _sign(options.scale)
-    dsinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, lse, delta)
-    head_dim = prepared.head_dim
-    return Gradients(_unpadded(dq, head_dim), _unpadded(dk, head_dim), _unpadded(dv, head_dim), dsinks)
+    return Gradients(_cut_like(dq, q), _cut_like(dk, k), _cut_like(dv, v), dsinks)
 
 
-def _key_gradients(
-    kernel: ScheduledKernel,
-    call: Call,
-    resident: tuple[Tensor, Tensor],
-    streamed: tuple[Tensor, Tensor],
-    documents: Documents,
-    parts: int = 1,
-) -> tuple[Tensor, Tensor]:
-    like = resident[0]
-    if parts > 1:
-        *tokens, heads, dim = like.shape
-        like = like[..., :1, :].expand(*tokens, heads * parts, dim)
-    dk, dv = results = _result_like(like, documents), _result_like(like, documents)
-    kernel.launch(call, resident, streamed, results)
-    if parts > 1:
-        dk, dv = (result.unflatten(-2, (-1, parts)).sum(-2, dtype=like.dtype) for result in results)
-    return dk, dv
-
-
-def _row_pass(prepared: Prepared, variant: Variant, call: Call, *tensors: Tensor) -> None:
-    gpu, (batch, heads, q_len) = prepared.gpu, prepared.lse_shape
-    blocks = batch * heads * -(-q_len * (prepared.head_dim // 8) // ROW_PASS_THREADS)
-    arguments = [*map(strided, tensors), bytes(call)]
-    driver.launch(gpu.function(variant), blocks, ROW_PASS_THREADS, 0, gpu.stream(), *arguments)
-
-
-def _operands(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
-    # The kernels take a row's maximum before they scale it, so q carries the scale's sign.
-    q = inputs.q if options.scale > 0 else inputs.q * _sign(options.scale)
-    return addressable(q), addressable(inputs.k), addressable(inputs.v)
+def _regular(inputs: Inputs, documents: Documents, options: Options) -> tuple[Inputs, Documents, Options]:
+    """The same call as the kernels can take it."""
+    q = inputs.q
+    if options.scale <= 0:  # the kernels take a row's maximum before they scale it
+        q, options = q * _sign(options.scale), options._replace(scale=-options.scale or 1.0)
+    inputs = inputs._replace(q=addressable(q), k=addressable(inputs.k), v=addressable(inputs.v))
+    return inputs, documents, options
 
 
 def _sign(value: float) -> int:
     return (value > 0) - (value < 0)
 
 
-def _result_like(tensor: Tensor, documents: Documents) -> Tensor:
-    """The kernels write every token of every document, and no others."""
-    result = torch.empty_like(tensor, memory_format=torch.contiguous_format)
-    return result.zero_() if documents.has_padding else result
+def _cut_like(result: Tensor, like: Tensor) -> Tensor:
+    return (
+        result
+        if result.shape == like.shape
+        else result[..., : like.shape[-1]].clone(memory_format=_CONTIGUOUS)
+    )
 
 
-def _unpadded(tensor: Tensor, head_dim: int) -> Tensor:
-    return tensor if head_dim % 8 == 0 else tensor[..., :head_dim].contiguous()
+def _with_more_heads(keys: Tensor, factor: int) -> Tensor:
+    """For its shape only."""
+    *tokens, heads, dim = keys.shape
+    return keys[..., :1, :].expand(*tokens, heads * factor, dim)

@@ -1,49 +1,48 @@
-"""All that follows from a call's documents, shapes and options. Layers that agree in them share it."""
+"""All that follows from a call's documents, formats and options. Layers that agree in them share it."""
 
 import math
-from functools import cached_property
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from torch import Tensor
 
 from ds_attn.backends.cuda import driver, variants
 from ds_attn.backends.cuda.arguments import Call
+from ds_attn.backends.cuda.launchers import RowPass, ScheduledKernel
 from ds_attn.backends.cuda.plan import Geometry, group_parts, mean_reach
-from ds_attn.backends.cuda.scheduled import ScheduledKernel
+from ds_attn.backends.cuda.tensor_map import Format
 from ds_attn.backends.cuda.variants import Features, Variant
 from ds_attn.backends.interface import Documents, Inputs, Options
 
 
-class SplitBackward(NamedTuple):
-    queries: ScheduledKernel
+class BackwardKernels(NamedTuple):
     keys: ScheduledKernel
-    parts: int  # `keys` writes so many heads for each key head, to be summed
-
-
-class FusedBackward(NamedTuple):
-    prepare: Variant
-    keys: ScheduledKernel
-    finish: Variant
+    queries: ScheduledKernel | None = None  # None if `keys` is fused
+    row_passes: tuple[RowPass, ...] = ()  # before and after a fused kernel
+    parts: int = 1  # `keys` writes so many heads for each key head, to be summed
 
 
 class Prepared:
     """It holds no reference to its documents, which own it, so both go when their packing does."""
 
     def __init__(self, inputs: Inputs, documents: Documents, options: Options) -> None:
-        q = inputs.q
-        self.gpu = driver.gpu_at(q.get_device())
-        self.heads, self.head_dim = q.shape[-2:]
-        self.lse_shape = (documents.batch, self.heads, documents.q_len)
-        self.is_empty = self.heads == 0 or not documents.q_length @ documents.k_length
-        self._kv_heads = inputs.k.shape[-2]
+        self._q, self._k, self._v = formats = [Format.of(tensor) for tensor in inputs[:3]]
         self._options = options
-        self._features = Features.of(q.dtype, self.head_dim, options, inputs.alibi_slopes is not None)
-        self._reach = mean_reach(documents, options)
+        self._features = Features.of(inputs.q.dtype, self._q.dim, options, inputs.alibi_slopes is not None)
+        self._constants = self._constant_call()
         self._forward: ScheduledKernel | None = None
-        self._backward: SplitBackward | FusedBackward | None = None
+        self._backward: dict[object, BackwardKernels | None] = {}
+        self.gpu = driver.gpu_at(inputs.q.get_device())
+        self.lse_shape = (documents.batch, self._q.heads, documents.q_len)
+        self.is_empty = self._q.heads == 0 or not documents.q_length @ documents.k_length
+        # Whether the kernels can take the call as it is.
+        self.is_regular = not self.is_empty and options.scale > 0 and all(map(Format.is_addressable, formats))
 
     @staticmethod
     def of(inputs: Inputs, documents: Documents, options: Options) -> "Prepared":
-        q = inputs.q
-        key = ("cuda", q.get_device(), q.dtype, q.shape, inputs.k.shape, inputs.alibi_slopes is None, options)
+        q, k, v, _, slopes, _, _ = inputs
+        formats = q.shape, k.shape, q.stride(), k.stride(), v.stride()
+        key = (Prepared, q.get_device(), q.dtype, formats, slopes is None, options)
         return documents.plan(key, lambda: Prepared(inputs, documents, options))
 
     def call(self, inputs: Inputs) -> Call:
@@ -51,59 +50,68 @@ class Prepared:
         call = Call.from_buffer_copy(self._constants)
         if inputs.alibi_slopes is not None:
             call.slopes = inputs.alibi_slopes.data_ptr()
-            call.slopes_stride = self.heads if len(inputs.alibi_slopes) > 1 else 0
+            call.slopes_stride = call.heads if len(inputs.alibi_slopes) > 1 else 0
         if inputs.seed is not None:
             call.seed = inputs.seed.data_ptr()
         return call
 
-    # Each pass loads all its choices at once, so that no later length stalls training with a compile.
-
     def forward(self, documents: Documents) -> ScheduledKernel:
         if self._forward is None:
             near, far = choices = variants.forward_variants(self._features)
+            # Each pass loads all its choices at once, so that no later length stalls training with a compile.
             self.gpu.load(choices)
-            self._forward = self._schedule(
-                far if self._reach >= variants.LONG_STEPS_FROM_REACH else near, documents
-            )
+            is_far = mean_reach(documents, self._options) >= variants.LONG_STEPS_FROM_REACH
+            formats = [self._q], [self._k, self._v], [Format.contiguous(*self._q[:4])]
+            self._forward = self._schedule(far if is_far else near, documents, formats)
         return self._forward
 
-    def backward(self, documents: Documents) -> SplitBackward | FusedBackward:
-        if self._backward is None:
-            self._backward = self._choose_backward(documents)
-        return self._backward
+    def backward(self, documents: Documents, out: Tensor, dout: Tensor) -> BackwardKernels | None:
+        """None if the kernels cannot read `out` or `dout` in place."""
+        key = out.stride(), dout.stride()
+        if key not in self._backward:
+            formats = Format.of(out), Format.of(dout)
+            is_regular = all(map(Format.is_addressable, formats))
+            self._backward[key] = self._choose_backward(documents, *formats) if is_regular else None
+        return self._backward[key]
 
-    def _choose_backward(self, documents: Documents) -> SplitBackward | FusedBackward:
-        queries, keys = split = variants.split_backward_variants(self._features)
+    def _choose_backward(self, documents: Documents, out: Format, dout: Format) -> BackwardKernels:
+        q, k, v, options = self._q, self._k, self._v, self._options
+        split = variants.split_backward_variants(self._features)
         fused = variants.fused_backward_variants(self._features)
         self.gpu.load(split + fused)
-        parts = group_parts(documents, self._options, self.heads, self._kv_heads, self.gpu.multiprocessors)
+        parts = group_parts(documents, options, q.heads, k.heads, self.gpu.multiprocessors)
+        dq, dk = Format.contiguous(*q[:4]), Format.contiguous(k.batch, k.tokens, k.heads * parts, k.dim)
+        key_formats = [k, v], [q, dout], [dk, dk]
+
         # Beside parts, or for heads that do not fill their panels, the workspace would outgrow an fp32 dQ.
-        may_fuse = (
-            fused and not self._options.deterministic and parts == 1 and self.head_dim == self._features.dim
-        )
-        if may_fuse and self._reach >= variants.FUSED_FROM_REACH[self.head_dim]:
+        may_fuse = fused and not options.deterministic and parts == 1 and q.dim == self._features.dim
+        if may_fuse and mean_reach(documents, options) >= variants.FUSED_FROM_REACH[q.dim]:
             prepare, keys, finish = fused
-            return FusedBackward(prepare, self._schedule(keys, documents), finish)
-        return SplitBackward(
-            self._schedule(queries, documents), self._schedule(keys, documents, parts), parts
+            row_passes = RowPass(self.gpu, prepare, out, dout), RowPass(self.gpu, finish, dq)
+            return BackwardKernels(self._schedule(keys, documents, key_formats), row_passes=row_passes)
+        queries, keys = split
+        return BackwardKernels(
+            keys=self._schedule(keys, documents, key_formats, parts),
+            queries=self._schedule(queries, documents, ([q, out, dout], [k, v], [dq])),
+            parts=parts,
         )
 
-    def _schedule(self, variant: Variant, documents: Documents, parts: int = 1) -> ScheduledKernel:
-        geometry = Geometry.of(variant, self.heads, self._kv_heads, parts)
-        return ScheduledKernel(self.gpu, variant, documents, self._options, geometry)
+    def _schedule(
+        self, variant: Variant, documents: Documents, formats: Sequence[Sequence[Format]], parts: int = 1
+    ) -> ScheduledKernel:
+        geometry = Geometry.of(variant, self._q.heads, self._k.heads, parts)
+        return ScheduledKernel(self.gpu, variant, documents, self._options, geometry, formats)
 
-    @cached_property
-    def _constants(self) -> bytes:
+    def _constant_call(self) -> bytes:
         options = self._options
-        scale = abs(options.scale) or 1.0  # q carries the sign
         call = Call(
-            heads=self.heads,
-            group=self.heads // self._kv_heads,
-            q_len=self.lse_shape[2],
+            heads=self._q.heads,
+            group=self._q.heads // self._k.heads,
+            q_len=self._q.tokens,
             drop_below=int(options.dropout_p * 2**32),
             keep_scale=1 / (1 - options.dropout_p),
-            scale=scale,
-            tanh_scale=scale / (options.softcap or 1.0),
-            unit_log2=(options.softcap or scale) * math.log2(math.e),
+            scale=options.scale,
+            tanh_scale=options.scale / (options.softcap or 1.0),
+            unit_log2=(options.softcap or options.scale) * math.log2(math.e),
         )
         return bytes(call)

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from ds_attn.advice import how_to_install
 from ds_attn.cli.bench.tables import Report, Row, case_title, title
 
 _OUR_COLOURS = ("#c2410c", "#f59e0b", "#fcd34d", "#7c2d12")
@@ -11,7 +12,7 @@ _PEER_COLOURS = ("#1e3a8a", "#3b82f6", "#93c5fd", "#64748b", "#94a3b8", "#0f766e
 
 def check(path: Path) -> None:
     if find_spec("matplotlib") is None:
-        raise ValueError("--chart needs matplotlib: pip install 'ds-attn[plot]'")
+        raise ValueError(f"--chart needs matplotlib: {how_to_install('matplotlib')}")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--chart takes a .png, .svg or .pdf file, not {path}")
 

@@ -25,7 +25,7 @@ def test_the_probe_compiles():
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_copies_and_products_of_a_documents_last_rows(dim):
     from ds_attn.backends.cuda import driver
-    from ds_attn.backends.cuda.tensor_map import ragged
+    from ds_attn.backends.cuda.tensor_map import Format
 
     batch, start, length, first, head = rows = (1, 7, 53, 3, 2)
     inside = (batch, slice(start + first, start + length), head)
@@ -37,11 +37,12 @@ def test_copies_and_products_of_a_documents_last_rows(dim):
         tensor[inside] = matrix[: length - first].random_(-1, 2)
     results = torch.zeros(4, 64, dim, device="cuda")
 
-    with driver.gpu_at(0) as gpu:
-        maps = ragged(tensors[0], 64) + ragged(tensors[1], 64) + ragged(tensors[2], 16)
+    with driver.gpu_at(0) as stream:
+        boxes = zip(tensors, (64, 64, 16), strict=True)
+        maps = b"".join(Format.of(tensor).maps(box)[tensor.data_ptr()] for tensor, box in boxes)
         arguments = maps, struct.pack("5i", *rows), struct.pack("P", results.data_ptr())
         driver.launch(
-            driver.load_function(compiled(dim), "primitives"), 1, 128, SHARED_BYTES, gpu.stream(), *arguments
+            driver.load_function(compiled(dim), "primitives"), 1, 128, SHARED_BYTES, stream.handle, *arguments
         )
 
     product = a @ b.T
