@@ -6,7 +6,14 @@ from deepspeed.pipe import LayerSpec
 
 from ds_attn import BlockLayout, backends
 from ds_attn.ops import function
-from ds_attn.pipeline import AttentionLayer, EmbeddingLayer, HeadLayer, MlpLayer, causal_lm_loss, decoder_specs
+from ds_attn.pipeline import (
+    AttentionLayer,
+    EmbeddingLayer,
+    HeadLayer,
+    MlpLayer,
+    causal_lm_loss,
+    decoder_specs,
+)
 from tests.nn.naive import naive_attention
 from tests.pipeline.decoders import VOCAB, config_for, expected_update, micro_batches, pipeline_update
 from tests.ranks import run_ranks
