@@ -16,7 +16,7 @@ from deepspeed.runtime.utils import partition_balanced
 from torch import nn
 
 from ds_attn.pipeline.stage import StageModule
-from ds_attn.runtime.auto_values import fill_auto
+from ds_attn.runtime.auto_values import fill_precision
 from ds_attn.runtime.config import Config, ConfigSource, load_config, precision_of, zero_stage_of
 from ds_attn.runtime.distributed import init_distributed
 from ds_attn.runtime.groups import Groups, make_groups, make_topology
@@ -63,9 +63,7 @@ def build_pipeline(
     if costs is not None and len(costs) != len(specs):
         raise ValueError(f"costs has {len(costs)} entries for {len(specs)} layers")
     init_distributed()
-    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
-    wants_fp16 = settings.get("fp16", {}).get("enabled") is True
-    fill_auto(settings, {"bf16.enabled": has_bf16 and not wants_fp16, "fp16.enabled": False})
+    fill_precision(settings, has_bf16=torch.cuda.is_available() and torch.cuda.is_bf16_supported())
     seeds = [int(torch.randint(2**31, ())) if seed is None else seed]
     dist.broadcast_object_list(seeds)
     pipeline = settings.get("pipeline", {})

@@ -42,6 +42,12 @@ def fill_auto(config: dict[str, Any], known: Mapping[str, Any]) -> dict[str, Any
     return config
 
 
+def fill_precision(config: dict[str, Any], *, has_bf16: bool) -> None:
+    """For a model that is yet to be built, "auto" means bf16 where the device has it, and never fp16."""
+    bf16 = has_bf16 and config.get("fp16", {}).get("enabled") is not True
+    fill_auto(config, {"bf16.enabled": bf16, "bfloat16.enabled": bf16, "fp16.enabled": False})
+
+
 def resolve_auto(config: dict[str, Any], known: Mapping[str, Any]) -> None:
     """Fill every "auto" from `known`, from other keys or from a default, or raise and name what is left."""
     rates = [

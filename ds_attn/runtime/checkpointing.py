@@ -29,7 +29,7 @@ logger = logging.getLogger("ds_attn")
 
 
 @dataclass
-class Settings:
+class CheckpointSettings:
     store: ActivationStore = field(default_factory=lambda: ActivationStore({}, None))
     keep_attention: bool = False
     synchronize: bool = False
@@ -38,7 +38,7 @@ class Settings:
     @classmethod
     def from_section(
         cls, section: Mapping[str, Any], tensor_group: ProcessGroup | None, keep_attention: bool
-    ) -> "Settings":
+    ) -> "CheckpointSettings":
         return cls(
             ActivationStore(section, tensor_group),
             keep_attention,
@@ -47,10 +47,10 @@ class Settings:
         )
 
 
-_settings = Settings()
+_settings = CheckpointSettings()
 
 
-def use_settings(settings: Settings) -> None:
+def use_settings(settings: CheckpointSettings) -> None:
     global _settings
     _settings = settings
 
@@ -79,7 +79,7 @@ def checkpoint(fn: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
 class _Segment:
     """One checkpointed call. The first run gets the caller's own arguments, later runs the stored ones."""
 
-    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, settings: Settings) -> None:
+    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, settings: CheckpointSettings) -> None:
         self.fn = fn
         self.settings = settings
         self.first_arguments: tuple[Any, ...] = (args, kwargs)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ds_attn.nn.collectives import rank_in, size_of
 
-from .checkpointing import Settings, use_settings
+from .checkpointing import CheckpointSettings, use_settings
 from .frozen_rows import has_frozen_rows
 from .groups import Groups
 from .internals import replaced
@@ -33,7 +33,7 @@ class Setup:
     """What `initialize` has worked out for the engine."""
 
     groups: Groups
-    checkpointing: Settings
+    checkpointing: CheckpointSettings
 
 
 class Engine(DeepSpeedEngine):

@@ -1,5 +1,6 @@
 """Hands the JSON section and the process groups to the layers that take them."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ds_attn.nn.attention import Attention
+from ds_attn.nn.settings import Settings
 
 from .groups import Groups
 from .parameters import is_sharded
@@ -34,6 +36,31 @@ def number_layers(model: nn.Module, section: Section) -> None:
     for index, attention in enumerate(attentions, first):
         if attention.layer_index is None:
             attention.layer_index = index
+
+
+def check_section_has_readers(model: nn.Module, section: Section) -> None:
+    """Only `Attention` obeys the section's keys for attention. Collective, because a stage may have none."""
+    default = Section()
+    keys = [
+        key for key in (*Settings.model_fields, "layers") if getattr(section, key) != getattr(default, key)
+    ]
+    if not keys and section.sequence_parallel_size == 1:
+        return
+    everyone = [False] * dist.get_world_size()
+    dist.all_gather_object(everyone, any(isinstance(module, Attention) for module in model.modules()))
+    if any(everyone):
+        return
+    if section.sequence_parallel_size > 1:
+        raise ValueError(
+            '"ds_attn.sequence_parallel_size" needs ds_attn.Attention, and the model has none: any other '
+            "attention would see only its own rank's tokens. Use that layer, or remove the key."
+        )
+    if dist.get_rank() == 0:
+        warnings.warn(
+            f'"ds_attn": {", ".join(keys)} will do nothing. Only ds_attn.Attention and the pipeline layers '
+            "built on it read these keys, and the model has none.",
+            stacklevel=4,
+        )
 
 
 def configure_layers(model: nn.Module, section: Section, groups: Groups) -> None:

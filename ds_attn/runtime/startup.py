@@ -16,13 +16,19 @@ from torch import nn
 from ds_attn.nn.collectives import size_of
 
 from .auto_values import resolve_auto
-from .checkpointing import Settings, use_settings
+from .checkpointing import CheckpointSettings, use_settings
 from .config import Config, ConfigSource, load_config, precision_of, zero_stage_of
 from .distributed import init_distributed
 from .engine import Engine, Setup
 from .groups import Groups, make_groups, make_topology
 from .internals import replaced, warn_if_untested
-from .layers import configure_layers, number_layers, our_parameters, share_between_model_ranks
+from .layers import (
+    check_section_has_readers,
+    configure_layers,
+    number_layers,
+    our_parameters,
+    share_between_model_ranks,
+)
 from .optimizers import optimizer_type
 from .parameters import full_shape
 from .section import Section, parse_section
@@ -79,7 +85,7 @@ def initialize(
     model_parameters = _configure(model, section, groups, optimizer, model_parameters)
     _fit_to_ranks(settings, model, groups)
 
-    checkpointing = Settings.from_section(
+    checkpointing = CheckpointSettings.from_section(
         settings.get("activation_checkpointing", {}), groups.tensor, section.keep_attention
     )
     use_settings(checkpointing)
@@ -184,6 +190,7 @@ def _configure(model: nn.Module, section: Section, groups: Groups, optimizer: An
             {**item, "params": _listed(item["params"])} if isinstance(item, dict) else item for item in chosen
         ]
     before = set(model.parameters())
+    check_section_has_readers(model, section)
     number_layers(model, section)
     configure_layers(model, section, groups)
     added = [parameter for parameter in model.parameters() if parameter not in before]

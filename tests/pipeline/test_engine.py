@@ -157,7 +157,7 @@ def from_a_dataset(run):
 @pytest.mark.parametrize("modes", [{"replicas": 2}, {"sequence_ranks": 2}])
 def test_training_data_is_shared_out_by_replica(modes):
     everything = functools.partial(whole_dataset, rows=8)
-    assert_exact(BASIC.but(batch=everything, steps=1, **modes), from_a_dataset)
+    assert_exact(DECODER.but(batch=everything, steps=1, **modes), from_a_dataset)
 
 
 def whole_dataset(_index, rows):
@@ -176,9 +176,10 @@ def per_token(logits, _labels):
     ("changes", "message"),
     [
         ({"batch": not_a_pair}, r"must be \(inputs, labels\), not dict"),
+        ({"sequence_ranks": 2}, r'sequence_parallel_size" needs ds_attn\.Attention'),
         ({"loss": per_token}, r"scalar tensor, not torch.Size\(\[2, 6\]\)"),
         (
-            {"sequence_ranks": 2, "batch": functools.partial(tokens, lengths=(1,))},
+            {"sequence_ranks": 2, "specs": DECODER.specs, "batch": functools.partial(tokens, lengths=(1,))},
             "of length 1 cannot be cut",
         ),
     ],

@@ -37,7 +37,7 @@ SECTIONS = {
 @pytest.fixture
 def configure(monkeypatch):
     def use(section, keep_attention=False):
-        settings = checkpointing.Settings.from_section(section, None, keep_attention)
+        settings = checkpointing.CheckpointSettings.from_section(section, None, keep_attention)
         monkeypatch.setattr(checkpointing, "_settings", settings)
 
     return use
@@ -166,7 +166,7 @@ def test_partitioning_over_two_model_ranks(stages, zero, section):
 
 
 def checkpoint_different_data():
-    settings = checkpointing.Settings.from_section(PARTITION, dist.group.WORLD, False)
+    settings = checkpointing.CheckpointSettings.from_section(PARTITION, dist.group.WORLD, False)
     checkpointing.use_settings(settings)
     for length in (4, 4, 4 + dist.get_rank()):
         hidden = (torch.arange(length) + dist.get_rank() / 2).requires_grad_()

@@ -4,6 +4,7 @@ import argparse
 import copy
 import inspect
 import json
+import warnings
 
 import deepspeed
 import pytest
@@ -11,7 +12,7 @@ import torch
 from deepspeed.ops.op_builder import OpBuilder
 
 import ds_attn
-from tests.decoder_runs import DECODER
+from tests.decoder_runs import DECODER, decoder
 from tests.own_layers import BASIC, TIED, cross_entropy
 from tests.pipeline.decoders import whole_weights
 from tests.ranks import run_ranks
@@ -177,3 +178,19 @@ def draw_after_start(run):
 def test_model_ranks_draw_the_same_dropout_and_replicas_do_not():
     first, beside_it, other, beside_that = run_ranks(4, draw_after_start, BASIC.but(stages=1, model_ranks=2))
     assert first == beside_it != other == beside_that
+
+
+def warnings_about_the_section(run):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        start(run)
+    return [str(warning.message) for warning in caught if '"ds_attn"' in str(warning.message)]
+
+
+@pytest.mark.distributed
+def test_keys_that_no_layer_reads_get_one_warning():
+    keys = {"ds_attn": {"window": 3, "backend": "auto"}}
+    (first,), second = run_ranks(2, warnings_about_the_section, BASIC.but(config=keys))
+    assert first.startswith('"ds_attn": window will do nothing')
+    assert second == []
+    only_on_one_stage = DECODER.but(specs=decoder(num_layers=1), config=keys)
+    assert run_ranks(2, warnings_about_the_section, only_on_one_stage) == [[], []]
