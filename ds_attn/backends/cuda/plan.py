@@ -131,10 +131,9 @@ def _whole_documents(documents: Documents, rows_are_keys: bool) -> NDArray[np.in
     """A `Tile` for each document with rows: longest first, so that short ones fill the gaps at the end."""
     sides = [(documents.q_start, documents.q_length), (documents.k_start, documents.k_length)]
     (row_start, rows), (column_start, columns) = reversed(sides) if rows_are_keys else sides
-    fields = (np.arange(len(rows)), documents.row, row_start, 0, rows, column_start, columns, columns - rows)
-    table = np.empty((len(rows), len(fields)), np.int32)
-    for place, field in enumerate(fields):
-        table[:, place] = field
+    numbers, zeros = np.arange(len(rows)), np.zeros_like(rows)
+    fields = (numbers, documents.row, row_start, zeros, rows, column_start, columns, columns - rows)
+    table = np.stack(fields, axis=1, dtype=np.int32)
     return table.take((-table[:, END]).argsort()[: np.count_nonzero(rows)], axis=0)
 
 
