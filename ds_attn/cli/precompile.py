@@ -13,12 +13,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ds_attn.backends import cuda
+    from ds_attn.backends.cuda.compiler import nvrtc_version
 
+    try:
+        version = nvrtc_version()
+    except RuntimeError as error:
+        raise UsageError(error) from None
     files = set()
     with as_usage_errors():
         for dtype, head_dim, options, alibi in kernel_variants(args):
             files.update(cuda.precompile(dtype, head_dim, options, alibi=alibi))
-    print(f"{len(files)} kernels are ready in {cuda.cache_folder()}")
+    print(f"{len(files)} kernels for jobs with NVRTC {version} are ready in {cuda.cache_folder()}")
     return 0
 
 
@@ -28,13 +33,14 @@ def kernel_variants(args: argparse.Namespace) -> list[tuple[Any, ...]]:
 
     from ds_attn.ops.checks import checked_options
     from ds_attn.pipeline.pretrained import attention_modules
-    from ds_attn.pipeline.train.config import read_config, settle_precision
+    from ds_attn.pipeline.train.config import read_config
     from ds_attn.pipeline.train.inputs import describe_model
+    from ds_attn.runtime.auto_values import fill_precision
     from ds_attn.runtime.config import precision_of
     from ds_attn.runtime.section import parse_section
 
     config = read_config(args)
-    settle_precision(config, has_gpu=True)
+    fill_precision(config, has_bf16=True)
     dtype = getattr(torch, precision_of(config))
     if dtype == torch.float32:
         raise UsageError(

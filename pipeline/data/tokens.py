@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ds_attn.pipeline.data.examples import Example, Message
 from ds_attn.pipeline.errors import UsageError, require
 
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _ANSWER_MARK = "\ue000answer\ue000"  # private-use characters, which no template trims or holds
 
 
@@ -70,13 +71,16 @@ class PretrainedTokenizer:
 
     def __init__(self, name: str, new_tokens: Sequence[str] = (), chat_template: Path | None = None) -> None:
         transformers = require("transformers", "--model")
+        absent = UsageError(f"--model {name} has no tokenizer files; save the tokenizer beside the model")
+        if Path(name).is_dir() and not any(any(Path(name).glob(files)) for files in _TOKENIZER_FILES):
+            raise absent
         try:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise UsageError(f"--model {name}: its tokenizer cannot be loaded. {error}") from error
-        # For a folder without tokenizer files, Transformers makes one that knows only special tokens.
+        # Without a vocabulary, Transformers can make a tokenizer that knows only special tokens.
         if len(self._tokenizer) <= len(self._tokenizer.added_tokens_decoder):
-            raise UsageError(f"--model {name} has no tokenizer files; save the tokenizer beside the model")
+            raise absent
         if not getattr(self._tokenizer, "is_fast", False):  # only those say where each token lies in the text
             raise UsageError(f"--model {name} needs a tokenizer.json")
         if known := [token for token in new_tokens if token in self._tokenizer.get_vocab()]:

@@ -25,12 +25,6 @@ def read_config(args: Namespace) -> Config:
     return config
 
 
-def settle_precision(config: Config, has_gpu: bool) -> None:
-    """With "auto", a GPU trains in bf16 unless fp16 is on, and a CPU in fp32."""
-    bf16 = has_gpu and config.get("fp16", {}).get("enabled") is not True
-    fill_auto(config, {"bf16.enabled": bf16, "bfloat16.enabled": bf16, "fp16.enabled": False})
-
-
 def choose_ranks(config: Config, args: Namespace, gpus: int) -> int:
     """As many ranks as the config needs; if it leaves that open, as many as fit the GPUs."""
     stages = args.stages or config.get("pipeline", {}).get("stages", 1)

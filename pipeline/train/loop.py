@@ -16,6 +16,7 @@ from ds_attn.pipeline.train.job import Job
 from ds_attn.pipeline.train.launch import choose_device
 from ds_attn.pipeline.train.output import OutputFolder
 from ds_attn.pipeline.train.reporting import Display, Metrics, plot_losses
+from ds_attn.runtime.auto_values import fill_precision
 from ds_attn.runtime.parameters import read_parameter
 
 
@@ -42,7 +43,7 @@ class Run:
         start = job.on_first_rank(lambda: output.starting_point(args.resume, args.overwrite))
 
         config = configs.read_config(args)
-        configs.settle_precision(config, has_gpu=choose_device() > 0)
+        fill_precision(config, has_bf16=choose_device() > 0)
         configs.settle_batch(config, args, job.size)
         model = inputs.describe_model(args)
         self.tokenizer = inputs.load_tokenizer(args)

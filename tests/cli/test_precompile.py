@@ -47,3 +47,12 @@ def test_the_default_job_s_kernels_land_in_the_cache(capsys):
 def test_a_config_without_cuda_kernels_is_told_so(tmp_path, capsys, config, message):
     assert precompile(tmp_path, **config) == 1
     assert message in capsys.readouterr().err
+
+
+def test_without_nvrtc_the_cure_is_one_line(monkeypatch, capsys):
+    def absent():
+        raise RuntimeError("the CUDA kernels need NVRTC")
+
+    monkeypatch.setattr("ds_attn.backends.cuda.compiler.nvrtc_version", absent)
+    assert main(["precompile"]) == 1
+    assert capsys.readouterr().err == "error: the CUDA kernels need NVRTC\n"

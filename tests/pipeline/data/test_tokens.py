@@ -75,7 +75,8 @@ def test_a_chat_that_cannot_be_written_names_its_row(folder, tmp_path):
         learnt(folder, example, "{{ raise_exception('No system role') }}", tmp_path)
 
 
-def test_a_model_without_tokenizer_files_is_refused(tmp_path):
-    transformers.Qwen2Config().save_pretrained(tmp_path)
-    with pytest.raises(UsageError, match="tokenizer"):
+@pytest.mark.parametrize("config", ["LlamaConfig", "Qwen2Config"])
+def test_a_model_without_tokenizer_files_is_refused(tmp_path, config):
+    getattr(transformers, config)().save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="has no tokenizer files"):
         PretrainedTokenizer(str(tmp_path))
