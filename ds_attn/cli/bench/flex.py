@@ -19,17 +19,13 @@ _DEFAULT_BLOCK = 128
 def prepare(problem: Problem, *, tuned: bool) -> Attend:
     case = problem.case
     mask = block_mask(case, problem.device)
-    options: Any = None
-    if mask.BLOCK_SIZE[0] < _DEFAULT_BLOCK and not tuned:  # Its default tiles are too large for this mask.
-        forward = dict.fromkeys(("fwd_BLOCK_M", "fwd_BLOCK_N"), mask.BLOCK_SIZE[0])
-        backward = {f"bwd_BLOCK_{axis}": mask.BLOCK_SIZE[0] for axis in ("M1", "N1", "M2", "N2")}
-        options = forward | backward | {"num_warps": 4, "fwd_num_stages": 3, "bwd_num_stages": 2}
-    compiled = _compiled(tuned)
+    # Its default tiles are too large for smaller blocks, and only tuning finds others.
+    compiled = _compiled(tuned or mask.BLOCK_SIZE[0] < _DEFAULT_BLOCK)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = ((tensor[None] if case.packed else tensor).transpose(1, 2) for tensor in (q, k, v))
         grouped = case.heads != case.kv_heads
-        out = compiled(q, k, v, block_mask=mask, enable_gqa=grouped, kernel_options=options).transpose(1, 2)
+        out = compiled(q, k, v, block_mask=mask, enable_gqa=grouped).transpose(1, 2)
         return out.squeeze(0) if case.packed else out
 
     return attend
