@@ -18,12 +18,17 @@ _QUERIES_AT_ONCE = 64
 _ELEMENTS_AT_ONCE = 1 << 21  # bounds a stack's temporaries, unless one document alone needs more
 _LOW_BITS = 0xFFFFFFFF
 
+# A CUDA graph reads its plans at every replay, and nothing tells us when the graph is gone.
+_captured: set[Documents] = set()
+
 
 def refusal(inputs: Inputs, options: Options) -> str | None:
     return None
 
 
 def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Tensor, Tensor]:
+    if inputs.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        _captured.add(documents)
     out, lse = inputs.q.new_zeros(inputs.q.shape), _per_query(inputs.q, -torch.inf)
     with _without_autocast(inputs.q.device):
         for stack in _stacks(inputs, documents):

@@ -2,16 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ds_attn import backends
 from ds_attn.backends.interface import Backend, Documents, Gradients, Inputs, Options
 from ds_attn.ops.rearranged import Rearranged
 from ds_attn.ops.spans import Placement, Spans, dense_placement
-
-# A CUDA graph reads its plans at every replay, and nothing tells us when the graph is gone.
-_captured: set[Documents] = set()
 
 
 class Call(NamedTuple):
@@ -85,9 +81,6 @@ def prepare(inputs: Inputs, spans: Spans | None, options: Options, backend_name:
     backend = backends.select(backend_name, inputs, options)
     if placement.flattened or placement.q_order is not None or placement.k_order is not None:
         backend = Rearranged(backend, placement)
-    if backend is not backends.load("cuda"):  # which sees to both itself
-        if inputs.q.ndim == 3:
-            backend = _Batched(backend)
-        if inputs.q.is_cuda and torch.cuda.is_current_stream_capturing():
-            _captured.add(placement.documents)
+    if inputs.q.ndim == 3 and backend is not backends.load("cuda"):
+        backend = _Batched(backend)
     return Call(backend, placement.documents, options)

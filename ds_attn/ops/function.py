@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from ds_attn import backends
-from ds_attn.backends.interface import Inputs, Options
-from ds_attn.ops import replay, traced
-from ds_attn.ops.call import place, prepare
+from ds_attn.backends.interface import Inputs
+from ds_attn.ops import known_calls, replay, traced
+from ds_attn.ops.call import Call, place, prepare
 from ds_attn.ops.checks import Window, check_backend_name, checked_inputs, checked_options
 from ds_attn.ops.layout import BlockLayout
 from ds_attn.ops.packing import Packing
-from ds_attn.ops.spans import Spans
 
 
 def attention(
@@ -59,19 +58,29 @@ def attention(
     Returns:
         The output, shaped as `q`, or `(output, lse)`. A query that sees no key gives zeros and -inf.
     """
-    check_backend_name(backend)
-    inputs = checked_inputs(q, k, v, sinks, alibi_slopes, bias, packing)
-    options = checked_options(q, causal, scale, window, layout, softcap, dropout_p, deterministic)
-    if options.dropout_p:
-        inputs = inputs._replace(seed=draw_seed(q.device))
-    if torch.compiler.is_compiling():
-        handles = (None if packing is None else packing._handle, None if layout is None else layout._handle)
-        out, lse = traced.attention(inputs, *handles, options, backend)
+    signature = call = None
+    compiling = torch.compiler.is_compiling()
+    if sinks is None and alibi_slopes is None and bias is None and not compiling:
+        settings = (causal, scale, window, layout, softcap, dropout_p, deterministic, backend)
+        signature, call = known_calls.look_up(q, k, v, packing, settings)
+    if call is not None:
+        out, lse = _apply(call, q, k, v)
     else:
-        if layout is not None:
-            options = options._replace(layout=layout._blocks)
-        spans = None if packing is None else packing._spans
-        out, lse = _apply((inputs, spans, options, backend), *inputs)
+        check_backend_name(backend)
+        inputs = checked_inputs(q, k, v, sinks, alibi_slopes, bias, packing)
+        options = checked_options(q, causal, scale, window, layout, softcap, dropout_p, deterministic)
+        if options.dropout_p:
+            inputs = inputs._replace(seed=draw_seed(q.device))
+        if compiling:
+            handles = [None if owner is None else owner._handle for owner in (packing, layout)]
+            out, lse = traced.attention(inputs, handles[0], handles[1], options, backend)
+        else:
+            if layout is not None:
+                options = options._replace(layout=layout._blocks)
+            call = prepare(inputs, None if packing is None else packing._spans, options, backend)
+            if signature is not None and inputs.seed is None:
+                known_calls.remember(packing, signature, call)
+            out, lse = _apply(call, *inputs)
     if not return_lse:
         return out
     return out, (lse if q.ndim == 4 else lse[0]).mT.contiguous()
@@ -88,13 +97,9 @@ class _Attention(torch.autograd.Function):
     """Saves only inputs and outputs and reads them once, as checkpointing, FSDP and ZeRO-3 need."""
 
     @staticmethod
-    def forward(
-        ctx: Any, arguments: tuple[Inputs, Spans | None, Options, str], *tensors: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """`tensors` are the inputs once more, where autograd can see them."""
-        inputs, spans, options, backend = arguments
-        handler = replay.current.handler
-        ctx.call = call = prepare(inputs, spans, options, backend)
+    def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, Tensor]:
+        """`tensors` are the fields of `Inputs`."""
+        ctx.call, inputs, handler = call, Inputs(*tensors), replay.current.handler
         out, lse = call.forward(inputs) if handler is None else handler(partial(call.forward, inputs))
         ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)
@@ -106,7 +111,7 @@ class _Attention(torch.autograd.Function):
             raise RuntimeError("ds_attn.attention has no second derivative, so create_graph must be False")
         out, lse, *tensors = ctx.saved_tensors
         dout = torch.zeros_like(out) if dout is None else dout
-        dq, dk, dv, dsinks, dbias = ctx.call.backward(Inputs._make(tensors), out, lse, dout, dlse)
+        dq, dk, dv, dsinks, dbias = ctx.call.backward(Inputs(*tensors), out, lse, dout, dlse)
         return None, dq, dk, dv, dsinks, None, dbias, None
 
 

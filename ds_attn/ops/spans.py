@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +62,7 @@ class Spans:
     queries: Runs
     keys: Runs
     _placements: dict[tuple[int, int, int], Placement] = field(default_factory=dict, init=False, repr=False)
+    calls: dict[object, Any] = field(default_factory=dict, init=False, repr=False)  # see known_calls.py
 
     def place(self, batch: int, q_len: int, k_len: int) -> Placement:
         placement = self._placements.get((batch, q_len, k_len))

@@ -1,0 +1,38 @@
+"""Calls that were checked before. A model makes the same one in every layer, and checks cost host time."""
+
+from typing import Any
+
+import torch
+
+from ds_attn.ops.call import Call
+
+_KEPT = 64
+
+_dense_calls: dict[object, Call] = {}
+
+
+def _shelf(packing: Any) -> dict[object, Call]:
+    """The calls with this packing, by signature. They go when the packing does."""
+    return _dense_calls if packing is None else packing._spans.calls
+
+
+def look_up(q: Any, k: Any, v: Any, packing: Any, settings: tuple[Any, ...]) -> tuple[object, Call | None]:
+    """The signature of a call that has no other tensors, and the `Call` if it is known.
+
+    The signature holds all that the checks and the choice of a backend read. It is None if there is none.
+    """
+    if torch._C._is_any_autocast_enabled():
+        return None, None
+    try:
+        tensors = (q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device)
+        signature = (tensors, settings, torch.are_deterministic_algorithms_enabled())
+        return signature, _shelf(packing).get(signature)
+    except (AttributeError, TypeError):  # no tensor or packing, or a list; the checks will know
+        return None, None
+
+
+def remember(packing: Any, signature: object, call: Call) -> None:
+    calls = _shelf(packing)
+    if len(calls) >= _KEPT:
+        calls.clear()
+    calls[signature] = call
