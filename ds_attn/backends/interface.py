@@ -53,10 +53,14 @@ class Documents:
     _plans: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
+    def query_count(self) -> int:
+        return int(self.q_length.sum())
+
+    @cached_property
     def has_padding(self) -> bool:
         """Whether some query or key is in no document."""
-        return bool(
-            self.q_length.sum() < self.batch * self.q_len or self.k_length.sum() < self.batch * self.k_len
+        return (
+            self.query_count < self.batch * self.q_len or int(self.k_length.sum()) < self.batch * self.k_len
         )
 
     def plan(self, key: Hashable, build: Callable[[], Plan]) -> Plan:

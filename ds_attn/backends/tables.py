@@ -30,9 +30,8 @@ class DeviceTables:
             )
         # Through pinned memory, so that the host does not wait for the stream.
         self._tensors = [tensor.pin_memory().to(device, non_blocking=True) for tensor in self._tensors]
-        stream = torch.cuda.current_stream(device)
-        self._uploaded = stream.record_event()
-        self._streams = {stream.cuda_stream}
+        self._uploader = torch.cuda.current_stream(device)
+        self._streams = {self._uploader.cuda_stream}
 
     def on_current_stream(self) -> list[Tensor]:
         """The tables, for a kernel that is about to be launched."""
@@ -42,7 +41,7 @@ class DeviceTables:
             _captured.add(self)
         elif raw_stream(self._device.index) not in self._streams:
             stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(self._uploaded)
+            stream.wait_stream(self._uploader)
             for tensor in self._tensors:
                 tensor.record_stream(stream)
             self._streams.add(stream.cuda_stream)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds_attn.backends.cuda.plan import BEGIN, COLUMNS, DIAGONAL, END, Geometry, Plan, column_range
-from ds_attn.backends.cuda.variants import SLAB_ROWS, WARP_ROWS
+from ds_attn.backends.cuda.variants import WARP_ROWS
 from ds_attn.backends.interface import Documents, Layout
 
 _STEP = 64
@@ -26,7 +26,7 @@ def list_steps(
     sizes = tuple(
         -(-int(lengths.max()) // layout.block) for lengths in (documents.q_length, documents.k_length)
     )
-    tile_tokens = geometry.slabs * SLAB_ROWS
+    tile_tokens = geometry.tile_tokens
     lists = _lists(layout, sizes, geometry.rows_are_keys, tile_tokens, geometry.members)
 
     begin, end, diagonal, columns = plan.tiles.T[[BEGIN, END, DIAGONAL, COLUMNS]]

@@ -4,6 +4,7 @@ Everything here runs on the host, once per packing. Its cost does not depend on 
 the kernels expand each tile over the units themselves (csrc/attention/scheduler.cuh).
 """
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,10 @@ BEGIN, END, COLUMNS, DIAGONAL = (
 
 # How much streamed data the units that run together may keep alive in L2.
 _SECTION_BYTES = 16 * 2**20
-_COST_UNIT = 64  # columns
+# Costs count columns. They are rounded to a unit, so that like tiles stay in their order.
+_COST_UNIT = 64
+_ITEM_COST = 64
+_MANY_WAVES = 8  # with as many, ending on a long item costs too little to be worth ranking the tiles
 _KEY_TILE = 128
 _SHORT_ITEM = 1024  # columns; dividing such an item saves less time than the sum takes
 
@@ -45,6 +49,10 @@ class Geometry(NamedTuple):
         stack = 1 if variant.features.layout else min(group & -group, SLAB_ROWS // WARP_ROWS)
         return cls(False, variant.slabs, heads // stack, stack, 1, -(-head_bytes * stack // group))
 
+    @property
+    def tile_tokens(self) -> int:
+        return self.slabs * SLAB_ROWS // self.stack
+
 
 class Plan(NamedTuple):
     tiles: NDArray[np.int32]  # one `Tile` a row, in the order to run
@@ -59,7 +67,7 @@ def mean_reach(documents: Documents, options: Options) -> float:
     def compute() -> float:
         half = documents.k_length // 2
         left, right = (half if side is None else np.minimum(half, side) for side in sides)
-        return int((left + right) @ documents.q_length) / max(int(documents.q_length.sum()), 1)
+        return int((left + right) @ documents.q_length) / max(documents.query_count, 1)
 
     sides = options.left, options.right
     return documents.plan(("mean reach", sides), compute)
@@ -75,7 +83,7 @@ def group_parts(documents: Documents, options: Options, heads: int, kv_heads: in
     if options.left is not None and options.right is not None:
         queries = min(queries, options.left + options.right + _KEY_TILE)
     longest = group * queries
-    mean = heads * mean_reach(documents, options) * int(documents.q_length.sum()) / (_KEY_TILE * blocks)
+    mean = heads * mean_reach(documents, options) * documents.query_count / (_KEY_TILE * blocks)
     # The parts must take no more memory than an fp32 dQ.
     most = group * documents.q_len // max(documents.q_len, documents.k_len)
     choices = [parts for parts in range(1, max(most, 1) + 1) if group % parts == 0]
@@ -96,52 +104,67 @@ def make_plan(documents: Documents, options: Options, geometry: Geometry, blocks
     sides = [unbounded if side is None else min(side, unbounded) for side in (options.left, options.right)]
     before, after = reversed(sides) if geometry.rows_are_keys else sides
     whole = _whole_documents(documents, geometry.rows_are_keys)
+    tiles, counts = _cut(whole, geometry)
 
-    slab_tokens = SLAB_ROWS // geometry.stack
-    tile_tokens = geometry.slabs * slab_tokens
-    counts = (whole[:, END] + (tile_tokens - 1)) // tile_tokens
-    firsts = counts.cumsum(dtype=np.int32) - counts
-    whole[:, BEGIN] = firsts * -tile_tokens
-    if geometry.slabs == 3:
-        # Tiles of three slabs seldom divide a length. Under a causal mask the short one is cheapest first.
-        whole[:, BEGIN] -= (counts * tile_tokens - whole[:, END]) // slab_tokens * slab_tokens
-    tiles = whole.repeat(counts, axis=0)
-    begin = tiles[:, BEGIN] + np.arange(len(tiles), dtype=np.int32) * tile_tokens
-    tiles[:, END] = end = np.minimum(begin + tile_tokens, tiles[:, END])
-    tiles[:, BEGIN] = begin = np.maximum(begin, 0)
-
-    first, last = column_range(begin, end, tiles[:, DIAGONAL].copy(), tiles[:, COLUMNS].copy(), before, after)
-    cost = (last - first + 2 * _COST_UNIT - 1) // _COST_UNIT  # rounded up, and one for the item itself
-    longest = np.maximum.reduceat(cost, firsts)
     # A "wave" of work keeps every block busy for as long as its longest item takes.
-    waves = np.add.reduceat(cost, firsts, dtype=np.int64) / (longest * float(blocks))
+    longest = np.minimum(whole[:, COLUMNS], before + after + geometry.tile_tokens) + _ITEM_COST
     most = int(longest.max())
-    section_units = _section_units(geometry, most * _COST_UNIT, waves[0])
+    waves = mean_reach(documents, options) * documents.query_count / (geometry.tile_tokens * most * blocks)
+    section_units = _section_units(geometry, most, waves)
+    if waves * section_units >= _MANY_WAVES and len(whole) >= blocks:
+        return Plan(tiles, section_units, before, after)
 
+    first, last = column_range(*tiles.T[[BEGIN, END, DIAGONAL, COLUMNS]], before, after)
+    cost = last - first + _ITEM_COST
+    document_waves = np.add.reduceat(cost, counts.cumsum() - counts, dtype=np.int64) / (
+        longest * float(blocks)
+    )
+    section_units = _section_units(geometry, most, document_waves[0])
     # Documents run in batches of about one wave, longest item first. Larger batches would part the
     # tiles of a document, which share their columns; smaller ones would end on a long item.
-    later_batches = ((waves[::-1].cumsum()[::-1] - waves) * section_units).astype(np.int64)
-    ranks_fit_16_bits = (later_batches[0] + 1) * (most + 1) < 2**15  # numpy then sorts in linear time
-    kind = np.int16 if ranks_fit_16_bits else np.int64
-    rank = (later_batches * -(most + 1)).astype(kind).repeat(counts) - cost.astype(kind)
-    return Plan(tiles.take(rank.argsort(kind="stable"), axis=0), section_units, before, after)
+    later_waves = document_waves[::-1].cumsum()[::-1] - document_waves
+    rank = (later_waves * section_units).astype(np.int64).repeat(counts) * (most // _COST_UNIT + 2)
+    rank += (cost + _COST_UNIT - 1) // _COST_UNIT
+    if rank.max() < 2**15:
+        rank = rank.astype(np.int16)  # which numpy sorts in linear time
+    return Plan(tiles.take((-rank).argsort(kind="stable"), axis=0), section_units, before, after)
+
+
+def _cut(whole: NDArray[np.int32], geometry: Geometry) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """The tiles of the documents, and how many each has."""
+    tokens, slab_tokens = geometry.tile_tokens, SLAB_ROWS // geometry.stack
+    counts = (whole[:, END] + (tokens - 1)) // tokens
+    origins = (counts.cumsum(dtype=np.int32) - counts) * tokens
+    if geometry.slabs == 3:
+        # Tiles of three slabs seldom divide a length. Under a causal mask the short one is cheapest first.
+        origins += (counts * tokens - whole[:, END]) // slab_tokens * slab_tokens
+    tiles = whole.repeat(counts, axis=0)
+    begin = np.arange(len(tiles), dtype=np.int32) * tokens - origins.repeat(counts)
+    tiles[:, END] = np.minimum(begin + tokens, tiles[:, END])
+    tiles[:, BEGIN] = np.maximum(begin, 0)
+    return tiles, counts
 
 
 def _whole_documents(documents: Documents, rows_are_keys: bool) -> NDArray[np.int32]:
     """A `Tile` for each document with rows: longest first, so that short ones fill the gaps at the end."""
     sides = [(documents.q_start, documents.q_length), (documents.k_start, documents.k_length)]
-    (row_start, rows), (column_start, columns) = reversed(sides) if rows_are_keys else sides
-    numbers, zeros = np.arange(len(rows)), np.zeros_like(rows)
-    fields = (numbers, documents.row, row_start, zeros, rows, column_start, columns, columns - rows)
-    table = np.stack(fields, axis=1, dtype=np.int32)
-    return table.take((-table[:, END]).argsort()[: np.count_nonzero(rows)], axis=0)
+    swapped = rows_are_keys and not all(map(operator.is_, *sides))  # self-attention needs only one table
+    (row_start, rows), (column_start, columns) = reversed(sides) if swapped else sides
+
+    def build() -> NDArray[np.int32]:
+        numbers = np.arange(len(rows))
+        # `begin` is left to the caller.
+        fields = (numbers, documents.row, row_start, rows, rows, column_start, columns, columns - rows)
+        table = np.array(fields, np.int32)
+        return table.T.take((-table[END]).argsort()[: np.count_nonzero(rows)], axis=0)
+
+    return documents.plan(("whole documents", swapped), build)
 
 
 def _section_units(geometry: Geometry, columns: int, waves_per_unit: float) -> int:
-    """As many units as fit in L2, but enough for the longest document to make about a wave."""
-    wanted = min(
-        max(_SECTION_BYTES // (columns * geometry.column_bytes), 0.9 / waves_per_unit), geometry.units
-    )
+    """As many units as fit in L2, but enough to make about a wave."""
+    fitting = _SECTION_BYTES // (columns * geometry.column_bytes)
+    wanted = min(max(fitting, 0.9 / waves_per_unit if waves_per_unit else 1), geometry.units)
     return next(
         count for count in range(1, geometry.units + 1) if count >= wanted and geometry.units % count == 0
     )

@@ -59,6 +59,7 @@ class Format(NamedTuple):
             and self.batch_stride // self.token_stride * (self.batch - 1) + self.tokens < _LONGEST_AXIS
         )
 
+    @lru_cache(maxsize=1024)  # noqa: B019 (a format is a few integers)
     def maps(self, tokens: int, heads: int = 1) -> "Maps":
         """For copies of so many tokens and heads at a time."""
         last = sum((size - 1) * stride for size, stride in zip(self[:4], self[4:], strict=True))

@@ -1,5 +1,6 @@
 """Which kernels exist, what each is specialised on, and the rule that picks among them."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -76,6 +77,7 @@ class Variant(NamedTuple):
         return {f"DS_{name.upper()}": int(value) for name, value in values.items()}
 
 
+@cache
 def forward_variants(features: Features) -> tuple[Variant, Variant]:
     """For queries that see few keys, and for those that see many."""
     warpgroups = (
@@ -92,6 +94,7 @@ def _queries_variant(features: Features) -> Variant:
     return Variant("backward_queries", features, *{64: (3, 64), 128: (2, 96)}[features.dim])
 
 
+@cache
 def split_backward_variants(features: Features) -> tuple[Variant, Variant]:
     """dQ, then dK and dV: deterministic, and the faster way when queries see few keys."""
     # With softcap and another score change, one warpgroup lacks the registers at head size 128 already.
@@ -102,6 +105,7 @@ def split_backward_variants(features: Features) -> tuple[Variant, Variant]:
     )
 
 
+@cache
 def fused_backward_variants(features: Features) -> tuple[Variant, ...]:
     """Prepare, accumulate and finish dQ; nothing where that kernel would lack the registers."""
     if features.dim > 128 or features.softcap or features.dropout or features.layout:

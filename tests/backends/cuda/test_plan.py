@@ -70,7 +70,9 @@ def test_listed_steps_hold_the_layouts_blocks_and_no_empty_step(kernel, block, l
     assert (listed == (expected.transpose(0, 2, 1) if variant.rows_are_keys else expected)).all()
 
 
-@pytest.mark.parametrize("lengths", [[4096] * 4, [32768], [9000, 5000, *range(50, 1500, 60)], [300] * 200])
+@pytest.mark.parametrize(
+    "lengths", [[4096] * 4, [32768], [9000, 5000, *range(50, 1500, 60)], [300] * 200, [1024] * 200]
+)
 @pytest.mark.parametrize("kernel", ["forward", "backward_fused"])
 def test_the_order_keeps_the_blocks_busy_to_the_end(kernel, lengths):
     variant = Variant(kernel, Features(True, 128))
