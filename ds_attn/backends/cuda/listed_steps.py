@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ds_attn.backends.cuda.plan import BEGIN, COLUMNS, DIAGONAL, END, Geometry, Plan, column_range
+from ds_attn.backends.cuda.plan import BEGIN, Geometry, Plan, column_range
 from ds_attn.backends.cuda.variants import WARP_ROWS
 from ds_attn.backends.interface import Documents, Layout
 
@@ -29,10 +29,10 @@ def list_steps(
     tile_tokens = geometry.tile_tokens
     lists = _lists(layout, sizes, geometry.rows_are_keys, tile_tokens, geometry.members)
 
-    begin, end, diagonal, columns = plan.tiles.T[[BEGIN, END, DIAGONAL, COLUMNS]]
-    first, last = column_range(begin, end, diagonal, columns, plan.before, plan.after)
-    starts = lists.offsets[:, begin // tile_tokens, first // _STEP]
-    stops = lists.offsets[:, begin // tile_tokens, -(-last // _STEP)]
+    first, last = column_range(plan.tiles, plan.before, plan.after)
+    tile = plan.tiles[:, BEGIN] // tile_tokens
+    starts = lists.offsets[:, tile, first // _STEP]
+    stops = lists.offsets[:, tile, -(-last // _STEP)]
     ranges = np.stack((starts.T, (stops - starts).T), axis=-1)
     return np.broadcast_to(ranges, (len(plan.tiles), geometry.units, 2)).copy(), lists.steps
 

@@ -90,10 +90,9 @@ def group_parts(documents: Documents, options: Options, heads: int, kv_heads: in
     return next((parts for parts in choices if longest / parts <= max(1.25 * mean, _SHORT_ITEM)), choices[-1])
 
 
-def column_range(
-    begin: NDArray, end: NDArray, diagonal: NDArray, columns: NDArray, before: int, after: int
-) -> tuple[NDArray, NDArray]:
+def column_range(tiles: NDArray[np.int32], before: int, after: int) -> tuple[NDArray, NDArray]:
     """From the first column that some row of each tile sees to past the last; empty if they see none."""
+    begin, end, diagonal, columns = tiles.T[[BEGIN, END, DIAGONAL, COLUMNS]]
     first = np.minimum(np.maximum(begin + diagonal - before, 0), columns)
     return first, np.maximum(np.minimum(end + diagonal + after, columns), first)
 
@@ -114,7 +113,7 @@ def make_plan(documents: Documents, options: Options, geometry: Geometry, blocks
     if waves * section_units >= _MANY_WAVES and len(whole) >= blocks:
         return Plan(tiles, section_units, before, after)
 
-    first, last = column_range(*tiles.T[[BEGIN, END, DIAGONAL, COLUMNS]], before, after)
+    first, last = column_range(tiles, before, after)
     cost = last - first + _ITEM_COST
     document_waves = np.add.reduceat(cost, counts.cumsum() - counts, dtype=np.int64) / (
         longest * float(blocks)

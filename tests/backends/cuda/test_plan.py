@@ -78,8 +78,7 @@ def test_the_order_keeps_the_blocks_busy_to_the_end(kernel, lengths):
     variant = Variant(kernel, Features(True, 128))
     geometry = Geometry.of(variant, 32, 8)
     plan = make_plan(packed(lengths), Options(1.0, right=0), geometry, BLOCKS)
-    _, _, _, begin, end, _, columns, diagonal = plan.tiles.T
-    first, last = column_range(begin, end, diagonal, columns, plan.before, plan.after)
+    first, last = column_range(plan.tiles, plan.before, plan.after)
     costs = np.tile((last - first).repeat(plan.section_units), geometry.units // plan.section_units)
 
     busy_until = [0] * BLOCKS
