@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ds_attn.runtime.frozen_rows import freeze_rows
     from ds_attn.runtime.startup import initialize
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Attention",
     "BlockLayout",

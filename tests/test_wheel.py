@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+import ds_attn
 from ds_attn.advice import EXTRAS
 
 ROOT = Path(__file__).parents[1]
@@ -70,7 +71,7 @@ def names_of(requirements):
 
 
 def test_it_holds_one_package_with_every_source_file(source, installed):
-    metadata = f"ds_attn-{PROJECT['version']}.dist-info"
+    metadata = f"ds_attn-{ds_attn.__version__}.dist-info"
     assert {path.name for path in installed.iterdir()} == {"ds_attn", metadata}
     files = files_under(installed / "ds_attn")
     assert files == files_under(source / "ds_attn")

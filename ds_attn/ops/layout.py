@@ -3,13 +3,13 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from ds_attn.advice import nearest
 from ds_attn.ops.handles import make_handle
 from ds_attn.ops.patterns import Booleans, Explicit, Fixed, LocalGlobalRandom, LocalStrided, Pattern, Ranges
 
@@ -232,7 +232,7 @@ def layout_from_section(section: Mapping[str, Any], num_heads: int) -> BlockLayo
 
 
 def _suggestion(word: object, valid: list[str]) -> str:
-    return f"the nearest valid one is {get_close_matches(str(word), valid, n=1, cutoff=0)[0]!r}"
+    return f"the nearest valid one is {nearest(word, valid)!r}"
 
 
 def _count(name: str, value: Any, least: int = 1) -> int:
