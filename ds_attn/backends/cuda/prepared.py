@@ -85,7 +85,7 @@ class Prepared:
 
         # Beside parts, or for heads that do not fill their panels, the workspace would outgrow an fp32 dQ.
         may_fuse = fused and not options.deterministic and parts == 1 and q.dim == self._features.dim
-        if may_fuse and mean_reach(documents, options) >= variants.FUSED_FROM_REACH[q.dim]:
+        if may_fuse and mean_reach(documents, options) >= variants.FUSED_FROM_REACH[q.dim][q.heads > k.heads]:
             prepare, keys, finish = fused
             row_passes = RowPass(self.gpu, prepare, out, dout), RowPass(self.gpu, finish, dq)
             return BackwardKernels(self._schedule(keys, documents, key_formats), row_passes=row_passes)

@@ -15,8 +15,9 @@ SHARED_BYTES = 227 * 1024
 ROW_PASS_THREADS = 256
 
 # The fused backward pass saves two products of seven, but pays for an fp32 dQ in global memory.
-# That pays from about this many visible keys per query, by head size.
-FUSED_FROM_REACH = {64: 600, 128: 1800}
+# That pays from about this many visible keys per query, by head size: without and with grouped heads,
+# whose blocks drift further apart in that sum than L2 holds.
+FUSED_FROM_REACH = {64: (600, 600), 128: (1800, 6000)}
 
 # Keys a step, by head size. Short steps waste less where a band begins and ends; long ones run faster.
 _FORWARD_STEPS = {64: (96, 128), 128: (96, 128), 192: (96, 96), 256: (80, 80)}

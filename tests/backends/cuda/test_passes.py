@@ -33,7 +33,7 @@ def both_passes(inputs, packing, **options):
     ids=str,
 )
 def test_the_kernels_for_long_documents_hold_on_short_ones(variant, monkeypatch):
-    monkeypatch.setattr(variants, "FUSED_FROM_REACH", {64: 0, 128: 0})
+    monkeypatch.setattr(variants, "FUSED_FROM_REACH", {64: (0, 0), 128: (0, 0)})
     monkeypatch.setattr(variants, "LONG_STEPS_FROM_REACH", 0)
     monkeypatch.setattr("ds_attn.backends.cuda.prepared.group_parts", lambda *_: 1)
     limits = Limits(length=1100, documents=9, heads=12, other_dims=False)
