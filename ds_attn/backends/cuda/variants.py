@@ -16,7 +16,7 @@ ROW_PASS_THREADS = 256
 
 # The fused backward pass saves two products of seven, but pays for an fp32 dQ in global memory.
 # That pays from about this many visible keys per query, by head size: without and with grouped heads,
-# whose blocks drift further apart in that sum than L2 holds.
+# whose blocks move through that sum further apart.
 FUSED_FROM_REACH = {64: (600, 600), 128: (1800, 6000)}
 
 # Keys a step, by head size. Short steps waste less where a band begins and ends; long ones run faster.
