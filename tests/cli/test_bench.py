@@ -83,6 +83,12 @@ def test_table_and_chart_come_from_stored_results(tmp_path, capsys, monkeypatch,
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
+def test_stored_results_that_lack_a_field_are_named(tmp_path, capsys):
+    (tmp_path / "r.json").write_text('{"format": 1, "kind": "host", "results": [], "versions": {}}')
+    assert run("--from-json", tmp_path / "r.json") == 2
+    assert "missing or wrong field: 'card'" in capsys.readouterr().err
+
+
 def test_a_wrong_or_crashing_contender_is_reported_and_not_timed():
     def one_tile_off(problem, deterministic):
         attend = contenders.ours("reference", problem, deterministic)

@@ -104,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
     table = tables.markdown(report)
     print(table)
     if args.markdown:
-        args.markdown.write_text(table)
+        args.markdown.write_text(table, encoding="utf-8")
     if args.chart:
         from ds_attn.cli.bench import chart
 

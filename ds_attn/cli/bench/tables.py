@@ -26,11 +26,15 @@ _TITLES = {
 
 def read(path: Path) -> Report:
     try:
-        report = json.loads(path.read_text())
+        report = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not JSON: {error}") from error
     if not isinstance(report, dict) or report.get("format") != FORMAT or report.get("kind") not in _SECTIONS:
         raise ValueError(f"{path} does not hold results in format {FORMAT}, as --json writes them")
+    try:
+        markdown(report)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} has a missing or wrong field: {error}") from error
     return report
 
 
