@@ -128,7 +128,7 @@ def _add_data_arguments(add: Callable[..., Any]) -> None:
 
 def _add_training_arguments(add: Callable[..., Any]) -> None:
     add(
-        "--steps", type=COUNT, metavar="N", help="optimizer steps (default: one epoch, or 200 without --data)"
+        "--steps", type=COUNT, metavar="N", help="optimizer steps (default: one epoch, or 120 without --data)"
     )
     add("--epochs", type=POSITIVE, metavar="X", help="passes over the data, in place of --steps")
     add(

@@ -15,7 +15,7 @@ _TOTAL, _MICRO, _ACCUMULATION = (
     "train_micro_batch_size_per_gpu",
     "gradient_accumulation_steps",
 )
-_BUILTIN_DATA_STEPS = 200
+_BUILTIN_DATA_STEPS = 120
 
 
 def read_config(args: Namespace) -> Config:

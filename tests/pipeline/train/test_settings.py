@@ -52,7 +52,7 @@ def test_steps_and_the_learning_rate():
     def steps(*flags, start=None):
         return configs.count_steps({TOTAL: 8}, parse(*flags), 100, start or Position())
 
-    assert (steps(), steps("--data", "d"), steps("--epochs", 2), steps("--steps", 3)) == (200, 13, 25, 3)
+    assert (steps(), steps("--data", "d"), steps("--epochs", 2), steps("--steps", 3)) == (120, 13, 25, 3)
     assert steps("--data", "d", start=Position(step=3, rows=60)) == 8
 
     config = {"optimizer": {"params": {"lr": 0.5}}, "scheduler": {"params": {"warmup_max_lr": 0.5}}}
