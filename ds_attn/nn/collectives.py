@@ -1,4 +1,4 @@
-"""Differentiable collectives for tensor and sequence parallelism. A group of one rank is None."""
+"""Collectives, differentiable for tensor and sequence parallelism. A group of one rank is None."""
 
 from typing import Any
 
@@ -14,6 +14,15 @@ def size_of(group: ProcessGroup | None) -> int:
 
 def rank_in(group: ProcessGroup | None) -> int:
     return 0 if group is None else dist.get_rank(group)
+
+
+def gather_objects(value: Any, group: ProcessGroup | None) -> list[Any]:
+    """Each rank's `value`, which must pickle, in rank order."""
+    if group is None:
+        return [value]
+    values = [None] * size_of(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
 
 
 def sum_gradient(tensor: Tensor, group: ProcessGroup | None) -> Tensor:

@@ -6,14 +6,13 @@ Reading the positions waits for the device, so it is done once, for all layers a
 import functools
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ds_attn.nn.collectives import gather_objects, rank_in
 from ds_attn.nn.rotary import Rotary
 from ds_attn.ops import Packing, shared_packing
 from ds_attn.ops.memo import remembered
@@ -56,7 +55,7 @@ def positions_of(position_ids: Tensor | None, hidden: Tensor, group: ProcessGrou
     """`group` is the sequence-parallel group, whose ranks hold consecutive slices."""
     (batch, length), device = hidden.shape[:2], hidden.device
     if position_ids is None:
-        lengths, rank = ([length], 0) if group is None else (_gather(length, group), group.rank())
+        lengths, rank = gather_objects(length, group), rank_in(group)
         build = _recently_counted if _may_cache(hidden) else _counted
         return build(tuple(lengths), rank, device)
     _check(position_ids, batch, length)
@@ -89,7 +88,7 @@ def _read(position_ids: Tensor, device: torch.device, group: ProcessGroup | None
     if group is None and torch.compiler.is_compiling():
         return Positions(own, own, [own.shape[1]], shared_packing("position_ids", position_ids))
     on_host = remembered(_HOST_COPY, (position_ids,), lambda: position_ids.to("cpu", copy=True))
-    slices = [on_host] if group is None else _gather(on_host, group)
+    slices = gather_objects(on_host, group)
     whole = torch.cat(slices, dim=-1)
     _warn_if_mask(whole.numpy())
     return Positions(own, whole, [part.shape[-1] for part in slices], Packing.from_position_ids(whole))
@@ -111,9 +110,3 @@ def _counted(lengths: tuple[int, ...], rank: int, device: torch.device) -> Posit
 
 
 _recently_counted = functools.lru_cache(maxsize=4)(_counted)
-
-
-def _gather(value: Any, group: ProcessGroup) -> list[Any]:
-    values = [None] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values

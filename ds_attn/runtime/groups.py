@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ds_attn.nn.collectives import rank_in, size_of
+from ds_attn.nn.collectives import gather_objects, rank_in, size_of
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,7 @@ def make_groups(mpu: Any, sequence_size: int) -> Groups:
                 f'"ds_attn.sequence_parallel_size" is {sequence_size}, which must divide the {size_of(data)} '
                 "ranks that are left after stages and model ranks"
             )
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, tuple(dist.get_process_group_ranks(data)))
+        everyone = gather_objects(tuple(dist.get_process_group_ranks(data)), dist.group.WORLD)
         sequence, _ = dist.new_subgroups_by_enumeration(
             [
                 list(ranks[start : start + sequence_size])

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ds_attn.nn.attention import Attention
+from ds_attn.nn.collectives import gather_objects
 from ds_attn.nn.settings import Settings
 
 from .groups import Groups
@@ -30,8 +31,7 @@ def number_layers(model: nn.Module, section: Section) -> None:
     first = 0
     if hasattr(model, "forward_funcs"):
         grid = model.mpu()  # type: ignore[operator]
-        counts = [0] * grid.get_pipe_parallel_world_size()
-        dist.all_gather_object(counts, len(attentions), group=grid.get_pipe_parallel_group())
+        counts = gather_objects(len(attentions), grid.get_pipe_parallel_group())
         first = sum(counts[: grid.get_stage_id()])
     for index, attention in enumerate(attentions, first):
         if attention.layer_index is None:
@@ -46,9 +46,8 @@ def check_section_has_readers(model: nn.Module, section: Section) -> None:
     ]
     if not keys and section.sequence_parallel_size == 1:
         return
-    everyone = [False] * dist.get_world_size()
-    dist.all_gather_object(everyone, any(isinstance(module, Attention) for module in model.modules()))
-    if any(everyone):
+    has_reader = any(isinstance(module, Attention) for module in model.modules())
+    if any(gather_objects(has_reader, dist.group.WORLD)):
         return
     if section.sequence_parallel_size > 1:
         raise ValueError(

@@ -13,7 +13,7 @@ from deepspeed.runtime.pipe.dualpipev import DualPipeVModule
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid
 from torch import nn
 
-from ds_attn.nn.collectives import size_of
+from ds_attn.nn.collectives import gather_objects, size_of
 
 from .auto_values import resolve_auto
 from .checkpointing import CheckpointSettings, use_settings
@@ -157,8 +157,8 @@ def _precision_of_model(settings: Config, model: nn.Module) -> dict[str, bool]:
     enabled = {name: settings.get(name, {}).get("enabled") for name in dtypes}
     if "auto" not in enabled.values():
         return {}
-    everyone: list[Any] = [None] * dist.get_world_size()  # a stage may have no parameters
-    dist.all_gather_object(everyone, {parameter.dtype for parameter in model.parameters()})
+    own = {parameter.dtype for parameter in model.parameters()}
+    everyone = gather_objects(own, dist.group.WORLD)  # a stage may have no parameters
     present = set() if True in enabled.values() else set().union(*everyone)
     known = {f"{name}.enabled": dtypes[name] in present for name, value in enabled.items() if value == "auto"}
     if present and not any(known.values()) and dist.get_rank() == 0:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_attn.nn.attention import Attention
+from ds_attn.nn.collectives import gather_objects
 from ds_attn.pipeline.layers import EmbeddingLayer
 from ds_attn.pipeline.pretrained import files
 from ds_attn.pipeline.pretrained.decoder import Decoder, decoder_of
@@ -68,7 +69,7 @@ def load_weights(engine: Any, folder: files.Folder) -> None:
             )
     stored = files.StoredTensors(path, files.ADAPTER_WEIGHTS if is_adapter else files.MODEL_WEIGHTS)
     slots = [slot for slot in decoder.slots() if _belongs(slot, is_adapter)]
-    needed = set().union(*_from_all_ranks({name for slot in slots for name in slot.names}))
+    needed = set().union(*gather_objects({name for slot in slots for name in slot.names}, dist.group.WORLD))
     names = match_names(stored, needed, PEFT_PREFIX if is_adapter else "")
     for slot in slots:
         if slot.names[0] not in names:
@@ -142,13 +143,7 @@ def _export_dtype(decoder: Decoder) -> torch.dtype:
         return source
     values = (read_parameter(slot.parameter) for slot in slots)
     exact = all(torch.equal(value.to(source).to(value.dtype), value) for value in values)
-    return source if all(_from_all_ranks(exact)) else own
-
-
-def _from_all_ranks(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    return source if all(gather_objects(exact, dist.group.WORLD)) else own
 
 
 def _warn_of_unsaved_settings(decoder: Decoder) -> None:

@@ -17,6 +17,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from ds_attn.nn.collectives import gather_objects
 from ds_attn.pipeline.errors import UsageError
 from ds_attn.runtime.distributed import abort_job, init_distributed
 
@@ -46,9 +47,7 @@ class Job:
             atexit.register(dist.destroy_process_group)
 
     def gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self._group)
-        return values
+        return gather_objects(value, self._group)
 
     def barrier(self) -> None:
         self._largest(0)
