@@ -7,6 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+# CUDA copies so much from unpinned memory without waiting for the stream.
+_ASYNCHRONOUS_BYTES = 64 * 1024
+
 # A CUDA graph keeps the addresses of its tables but not their tensors, and we cannot see it end.
 _captured: set["DeviceTables"] = set()
 
@@ -16,22 +19,30 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def _upload(array: NDArray[np.integer], device: torch.device) -> Tensor:
+    """Without making the host wait for the stream."""
+    table = torch.from_numpy(array)
+    if array.nbytes > _ASYNCHRONOUS_BYTES:
+        table = torch.empty_like(table, pin_memory=True)
+        table.numpy()[...] = array  # torch's own copy would wake its thread pool, which takes longer
+    return table.to(device, non_blocking=True)
+
+
 class DeviceTables:
     def __init__(self, arrays: Iterable[NDArray[np.integer]], device: torch.device) -> None:
         self._device = device
-        self._tensors = [torch.from_numpy(array) for array in arrays]
         self._streams: set[int] = set()  # that may use the tables; none off the GPU
         if device.type != "cuda":
+            self._tensors = [torch.from_numpy(array) for array in arrays]
             return
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "attention must run once, forward and backward, with the same packing, shapes and options "
                 "before a CUDA graph captures it"
             )
-        # Through pinned memory, so that the host does not wait for the stream.
-        self._tensors = [tensor.pin_memory().to(device, non_blocking=True) for tensor in self._tensors]
-        self._uploader = torch.cuda.current_stream(device)
-        self._streams = {self._uploader.cuda_stream}
+        self._tensors = [_upload(array, device) for array in arrays]
+        self._uploader = torch.accelerator.current_stream(device.index)
+        self._streams = {raw_stream(device.index)}
 
     def on_current_stream(self) -> list[Tensor]:
         """The tables, for a kernel that is about to be launched."""
@@ -39,10 +50,10 @@ class DeviceTables:
             return self._tensors
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self)
-        elif raw_stream(self._device.index) not in self._streams:
-            stream = torch.cuda.current_stream(self._device)
+        elif (handle := raw_stream(self._device.index)) not in self._streams:
+            stream = torch.accelerator.current_stream(self._device.index)
             stream.wait_stream(self._uploader)
             for tensor in self._tensors:
                 tensor.record_stream(stream)
-            self._streams.add(stream.cuda_stream)
+            self._streams.add(handle)
         return self._tensors
