@@ -57,11 +57,18 @@ class Documents:
         return int(self.q_length.sum())
 
     @cached_property
+    def longest_queries(self) -> int:
+        return int(self.q_length.max(initial=0))
+
+    @cached_property
+    def longest_keys(self) -> int:
+        return self.longest_queries if self.k_length is self.q_length else int(self.k_length.max(initial=0))
+
+    @cached_property
     def has_padding(self) -> bool:
         """Whether some query or key is in no document."""
-        return (
-            self.query_count < self.batch * self.q_len or int(self.k_length.sum()) < self.batch * self.k_len
-        )
+        key_count = self.query_count if self.k_length is self.q_length else int(self.k_length.sum())
+        return self.query_count < self.batch * self.q_len or key_count < self.batch * self.k_len
 
     def plan(self, key: Hashable, build: Callable[[], Plan]) -> Plan:
         """A backend's work plan, built once for every layer and pass that shares these documents."""

@@ -25,8 +25,8 @@ class Runs:
     def fitted(self, name: str, batch: int, seq: int) -> "Runs":
         """These runs for a tensor of `[batch, seq]` tokens. A source of one row serves every row."""
         if self.shape is None:
-            end = self.start + self.length
-            if len(end) and end[-1] > batch * seq:
+            if len(self.start) and self.start[-1] + self.length[-1] > batch * seq:
+                end = self.start + self.length
                 entry = int(np.argmax(end > batch * seq))
                 if self.source.endswith("lengths"):
                     culprit = f"{self.source}[{entry}] = {self.length[entry]} ends at token {end[entry]}"
@@ -77,7 +77,7 @@ class Spans:
             )
         q, k = self.queries.fitted("q", batch, q_len), self.keys.fitted("k", batch, k_len)
         if batch == 1:
-            row = np.zeros_like(q.start)
+            row = np.zeros(len(q.start), np.int64)
             documents = Documents(1, q_len, k_len, row, q.start, q.length, k.start, k.length)
             return Placement(documents, False, q.order, k.order)
         row = np.where(q.length > 0, q.start // max(q_len, 1), k.start // max(k_len, 1))

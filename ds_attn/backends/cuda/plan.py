@@ -65,9 +65,9 @@ def mean_reach(documents: Documents, options: Options) -> float:
     """About how many keys a query sees."""
 
     def compute() -> float:
-        half = documents.k_length // 2
-        left, right = (half if side is None else np.minimum(half, side) for side in sides)
-        return int((left + right) @ documents.q_length) / max(documents.query_count, 1)
+        half, queries = documents.k_length >> 1, documents.q_length
+        seen = (half if side is None else np.minimum(half, side) for side in sides if side != 0)
+        return sum(int(keys.dot(queries)) for keys in seen) / max(documents.query_count, 1)
 
     sides = options.left, options.right
     return documents.plan(("mean reach", sides), compute)
@@ -79,7 +79,7 @@ def group_parts(documents: Documents, options: Options, heads: int, kv_heads: in
     One unit needs no sum afterwards. But with few key heads and tokens, its longest item would keep
     one block at work while the others idle.
     """
-    group, queries = heads // kv_heads, int(documents.q_length.max())
+    group, queries = heads // kv_heads, documents.longest_queries
     if options.left is not None and options.right is not None:
         queries = min(queries, options.left + options.right + _KEY_TILE)
     longest = group * queries
@@ -106,13 +106,15 @@ def make_plan(documents: Documents, options: Options, geometry: Geometry, blocks
     tiles, counts = _cut(whole, geometry)
 
     # A "wave" of work keeps every block busy for as long as its longest item takes.
-    longest = np.minimum(whole[:, COLUMNS], before + after + geometry.tile_tokens) + _ITEM_COST
-    most = int(longest.max())
+    band = before + after + geometry.tile_tokens
+    most = min(documents.longest_queries if geometry.rows_are_keys else documents.longest_keys, band)
+    most += _ITEM_COST
     waves = mean_reach(documents, options) * documents.query_count / (geometry.tile_tokens * most * blocks)
     section_units = _section_units(geometry, most, waves)
     if waves * section_units >= _MANY_WAVES and len(whole) >= blocks:
         return Plan(tiles, section_units, before, after)
 
+    longest = np.minimum(whole[:, COLUMNS], band) + _ITEM_COST
     first, last = column_range(tiles, before, after)
     cost = last - first + _ITEM_COST
     document_waves = np.add.reduceat(cost, counts.cumsum() - counts, dtype=np.int64) / (
@@ -132,15 +134,20 @@ def make_plan(documents: Documents, options: Options, geometry: Geometry, blocks
 def _cut(whole: NDArray[np.int32], geometry: Geometry) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """The tiles of the documents, and how many each has."""
     tokens, slab_tokens = geometry.tile_tokens, SLAB_ROWS // geometry.stack
-    counts = (whole[:, END] + (tokens - 1)) // tokens
-    origins = (counts.cumsum(dtype=np.int32) - counts) * tokens
+    rows = whole[:, END]
+    counts = (rows + (tokens - 1)) // tokens
+    origins = (np.add.accumulate(counts, dtype=np.int32) - counts) * tokens
     if geometry.slabs == 3:
         # Tiles of three slabs seldom divide a length. Under a causal mask the short one is cheapest first.
-        origins += (counts * tokens - whole[:, END]) // slab_tokens * slab_tokens
-    tiles = whole.repeat(counts, axis=0)
-    begin = np.arange(len(tiles), dtype=np.int32) * tokens - origins.repeat(counts)
-    tiles[:, END] = np.minimum(begin + tokens, tiles[:, END])
-    tiles[:, BEGIN] = np.maximum(begin, 0)
+        origins += (counts * tokens - rows) // slab_tokens * slab_tokens
+    tiles = whole.copy()
+    tiles[:, BEGIN] = origins
+    tiles = tiles.repeat(counts, axis=0)
+    begin, end = tiles[:, BEGIN], tiles[:, END]
+    np.subtract(np.arange(0, len(tiles) * tokens, tokens, dtype=np.int32), begin, out=begin)
+    np.minimum(begin + tokens, end, out=end)
+    if geometry.slabs == 3:
+        np.maximum(begin, 0, out=begin)
     return tiles, counts
 
 
