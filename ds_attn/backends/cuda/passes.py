@@ -22,7 +22,7 @@ def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Ten
         return _irregular_forward(prepared, inputs, documents, options)
 
     out = torch.empty_like(inputs.q, memory_format=_CONTIGUOUS)
-    lse = torch.empty(prepared.lse_shape, dtype=torch.float32, device=prepared.gpu.device)
+    lse = prepared.new_lse()
     if documents.has_padding:  # the kernels write every token of every document, and no others
         out.zero_()
         lse.fill_(-math.inf)
@@ -59,7 +59,7 @@ def backward(
     if documents.has_padding:
         torch._foreach_zero_([dq, dk, dv])
     lse = lse.contiguous()
-    statistics = lse.new_empty((2, *prepared.lse_shape))
+    statistics = prepared.new_statistics()
     call = prepared.call(inputs)
     call.lse, call.lse_log2 = lse.data_ptr(), statistics.data_ptr()
     call.delta = call.lse_log2 + lse.nbytes

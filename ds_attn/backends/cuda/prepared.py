@@ -1,9 +1,13 @@
 """All that follows from a call's documents, formats and options. Layers that agree in them share it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ds_attn.backends.cuda import driver, variants
@@ -22,6 +26,12 @@ class BackwardKernels(NamedTuple):
     parts: int = 1  # `keys` writes so many heads for each key head, to be summed
 
 
+def _allocator(shape: tuple[int, ...], device: torch.device) -> Callable[[], Tensor]:
+    """For contiguous fp32 tensors. With strides given, torch takes a third less time."""
+    strides = tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1]
+    return partial(torch.empty_strided, shape, strides, dtype=torch.float32, device=device)
+
+
 class Prepared:
     """It holds no reference to its documents, which own it, so both go when their packing does."""
 
@@ -34,6 +44,8 @@ class Prepared:
         self._backward: dict[object, BackwardKernels | None] = {}
         self.gpu = driver.gpu_at(inputs.q.get_device())
         self.lse_shape = (documents.batch, self._q.heads, documents.q_len)
+        self.new_lse = _allocator(self.lse_shape, self.gpu.device)
+        self.new_statistics = _allocator((2, *self.lse_shape), self.gpu.device)
         self.is_empty = self._q.heads == 0 or not documents.q_length @ documents.k_length
         # Whether the kernels can take the call as it is.
         self.is_regular = not self.is_empty and options.scale > 0 and all(map(Format.is_addressable, formats))
