@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 from ds_attn.cli import export, precompile, train
-from ds_attn.ops.layout import _MODES
+from ds_attn.ops.sparsity_section import _MODES
 from ds_attn.runtime.section import Section
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -17,7 +17,7 @@ import torch
 
 from ds_attn import cli
 from ds_attn.advice import EXTRAS
-from ds_attn.ops.layout import _MODES
+from ds_attn.ops.sparsity_section import _MODES
 from ds_attn.runtime.section import Section
 
 RECORD = Path(__file__).with_name("public_surface.json")

@@ -17,7 +17,7 @@ from ds_attn.nn.rotary import Rotary
 from ds_attn.nn.settings import Settings, check_sizes, checked
 from ds_attn.nn.sharding import Shardable, Split, shard_all
 from ds_attn.ops import BlockLayout, attention
-from ds_attn.ops.layout import layout_from_section
+from ds_attn.ops.sparsity_section import layout_from_section
 
 if TYPE_CHECKING:
     from ds_attn.runtime.groups import Groups

@@ -1,7 +1,6 @@
 """`BlockLayout`: which blocks of keys each block of queries sees."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ds_attn.advice import nearest
 from ds_attn.ops.handles import make_handle
 from ds_attn.ops.patterns import Booleans, Explicit, Fixed, LocalGlobalRandom, LocalStrided, Pattern, Ranges
 
@@ -193,46 +191,6 @@ class BlockLayout:
 
     def __repr__(self) -> str:
         return f"BlockLayout({self._blocks.pattern}, block={self.block}, heads={self._blocks.heads})"
-
-
-def _dense(num_heads: int, block: int = 16, different_layout_per_head: bool = False) -> None:
-    """The old section's way to switch sparsity off."""
-
-
-_MODES: dict[str, Callable[..., BlockLayout | None]] = {
-    "dense": _dense,
-    "local_strided": BlockLayout.local_strided,
-    "fixed": BlockLayout.fixed,
-    "bigbird": BlockLayout.bigbird,
-    "longformer": BlockLayout.longformer,
-    "bslongformer": BlockLayout.longformer,
-    "variable": BlockLayout.variable,
-}
-
-
-def layout_from_section(section: Mapping[str, Any], num_heads: int) -> BlockLayout | None:
-    """The layout that a `"sparsity"` section describes, or None for its mode `"dense"`.
-
-    Keys of other modes are let through and unused, as they were in DeepSpeed, whose example lists them all.
-    """
-    mode = section.get("mode", "fixed")
-    if not isinstance(mode, str) or mode not in _MODES:
-        raise ValueError(f"sparsity has an unknown mode {mode!r}; {_suggestion(mode, list(_MODES))}")
-    keys = {
-        name: inspect.signature(build).parameters.keys() - {"num_heads"} for name, build in _MODES.items()
-    }
-    known = sorted({"mode"}.union(*keys.values()))
-    for key in section:
-        if key not in known:
-            raise ValueError(f"sparsity has an unknown key {key!r}; {_suggestion(key, known)}")
-    arguments = {key: value for key, value in section.items() if key in keys[mode]}
-    if mode == "bigbird":
-        arguments.setdefault("num_random_blocks", 0)  # the section's default was not the class's
-    return _MODES[mode](num_heads, **arguments)
-
-
-def _suggestion(word: object, valid: list[str]) -> str:
-    return f"the nearest valid one is {nearest(word, valid)!r}"
 
 
 def _count(name: str, value: Any, least: int = 1) -> int:

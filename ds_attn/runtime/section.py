@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field, StrictBool
 
 from ds_attn.nn.settings import Count, Settings, checked
-from ds_attn.ops.layout import layout_from_section
+from ds_attn.ops.sparsity_section import layout_from_section
 
 
 class Section(Settings):

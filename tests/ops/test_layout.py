@@ -7,7 +7,7 @@ import torch
 
 import ds_attn
 from ds_attn import BlockLayout, Packing
-from ds_attn.ops.layout import layout_from_section
+from ds_attn.ops.sparsity_section import layout_from_section
 
 NAMED = [
     BlockLayout.local_strided(4, 16, 2, 3),
