@@ -7,11 +7,13 @@ using uint64_t = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 constexpr bool BF16 = DS_BF16;
 constexpr int DIM = DS_DIM;                // the head size, rounded up to whole panels
 constexpr int WARPGROUPS = DS_WARPGROUPS;  // that compute; one more loads
 constexpr int STEP = DS_STEP;              // columns that stream past the resident rows at a time
+constexpr bool FUSED = DS_FUSED;           // the kernel gives dQ, dK and dV at once
 constexpr bool SOFTCAP = DS_SOFTCAP;
 constexpr bool ALIBI = DS_ALIBI;
 constexpr bool DROPOUT = DS_DROPOUT;

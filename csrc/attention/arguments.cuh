@@ -3,7 +3,7 @@
 // Every kernel keeps a tile of "rows" resident while "columns" stream past. Rows are queries and columns
 // keys in the forward and dQ kernels; in the dK/dV kernels it is the other way round.
 #pragma once
-#include "config.cuh"
+#include "ptx/global.cuh"
 
 // Rows `begin` to `end` of one document. Row r sits at column r + diagonal.
 struct alignas(16) Tile {
@@ -24,18 +24,66 @@ struct ListRange {
   int first, count;
 };
 
+// Divides numbers below 2^31 by a multiplication. A true division takes registers that we lack.
+struct Divisor {
+  uint32_t value, factor, shift;
+
+  DEVICE uint32_t quotient(uint32_t number) const { return uint64_t(number) * factor >> shift; }
+  DEVICE uint32_t remainder(uint32_t number) const { return number - quotient(number) * value; }
+};
+
+struct Item {
+  int tile, unit;
+};
+
 // The work of one kernel: every tile, once for every unit. A unit is the heads that a block takes together.
 struct Schedule {
   const Tile* tiles;
   const ListRange* ranges;  // [tile, unit], with a layout
   const ListedStep* listed_steps;
-  int tile_count;
+  const bool* walks_up;  // [section, tile], or null; see backends/cuda/fused_plan.py
+  Divisor tile_count;
+  Divisor section_units;  // all tiles run for so many units before the next units begin
+  Divisor members;        // if rows are keys, the query heads that a unit walks through
   int units;
-  uint32_t last_item;  // tile_count * units - 1
-  int section_units;  // all tiles run for so many units before the next units begin
-  int stack_log2;     // a slab holds 2^stack_log2 query heads, for fewer tokens
-  int members;        // if rows are keys, the query heads that a unit walks through
-  int before, after;  // a row sees so many columns on each side of its own
+  uint32_t items;          // tile_count * units
+  uint32_t opening_items;  // if fused: so many hold all of the documents that most blocks begin with
+  uint32_t last_claim;     // there is one for each item, and one in vain for each block
+  int stack_log2;          // a slab holds 2^stack_log2 query heads, for fewer tokens
+  int before, after;       // a row sees so many columns on each side of its own
+
+  DEVICE Item item(uint32_t index) const {
+    const uint32_t round = section_units.quotient(index), section = tile_count.quotient(round);
+    const int unit = section * section_units.value + section_units.remainder(index);
+    return {int(tile_count.remainder(round)), unit};
+  }
+
+  DEVICE int progress_index(const Tile& tile, int unit) const { return tile.document * units + unit; }
+};
+
+// A tensor that is read without TMA. Strides count 16-byte chunks.
+struct Strided {
+  uint4* data;
+  int64_t batch_stride;
+  uint32_t token_stride, head_stride;
+
+  DEVICE uint4* row(uint32_t batch, uint32_t token, uint32_t head) const {
+    return data + batch * batch_stride + uint64_t(token) * token_stride + uint64_t(head) * head_stride;
+  }
+};
+
+// How far the fused kernel is with one unit of one document.
+struct Progress {
+  Counter queries_prepared;  // counts each of the unit's heads
+  Counter keys_summed;
+};
+
+// What only the fused kernel uses. See attention/dq_sum.cuh and attention/row_jobs.cuh.
+struct DqSum {
+  float* values;
+  Progress* progress;  // [documents, units]. It starts as zeros, as do the three counts of claimed jobs.
+  uint32_t *opening_jobs, *later_jobs, *finishing_jobs;
+  Strided out, dout, dq;
 };
 
 struct Call {
@@ -44,25 +92,20 @@ struct Call {
   const float* dlse;  // may be null
   float* lse_log2;    // +inf for a row that sees nothing, so that its probabilities are zero
   float* delta;       // sum(out * dout) - dlse
-  float* dq_sum;      // see attention/dq_sum.cuh
   const float* sinks;  // may be null
   const float* slopes;
   const uint64_t* seed;
-  int heads, group, q_len;
+  Divisor group;
+  int heads, q_len;
   int slopes_stride;  // between documents
   uint32_t drop_below;
   float keep_scale;
   float scale;
   float tanh_scale;  // scale / softcap
   float unit_log2;   // takes a score, or its tanh under softcap, to a base-2 logit
+  DqSum dq_sum;
 
   DEVICE int64_t row_index(int batch, int head, int token) const {
     return (int64_t(batch) * heads + head) * q_len + token;
   }
-};
-
-// A tensor that is read without TMA. Strides count 16-byte chunks.
-struct Strided {
-  uint4* data;
-  int64_t batch_stride, token_stride, head_stride;
 };

@@ -8,7 +8,8 @@
 #include "tile/ragged.cuh"
 
 DEVICE float* dq_sum_row(const Call& call, int batch, int head, int panel, int token) {
-  return call.dq_sum + (((int64_t(batch) * call.heads + head) * PANELS + panel) * call.q_len + token) * PANEL;
+  const int64_t row = ((int64_t(batch) * call.heads + head) * PANELS + panel) * call.q_len + token;
+  return call.dq_sum.values + row * PANEL;
 }
 
 // In floats, from the start of the token's row.

@@ -69,9 +69,20 @@ struct StreamState {
   }
 };
 
+// Tells the row jobs that the block's item of this number has added its part to dQ. The fence in this
+// takes over a microsecond, which the computing warps cannot spare.
+DEVICE void report_summed(WorkQueue& queue, uint32_t number, const Schedule& schedule, const Call& call) {
+  Ring ring(queue.barriers);
+  ring.position = number + WorkQueue::SLOTS;
+  const Work& work = queue.items[ring.next_empty()];
+  if (elected()) work.progress(schedule, call).keys_summed.add(work.tile.end - work.tile.begin);
+  __syncwarp();
+}
+
 template <typename Shared>
 DEVICE void load(Shared& shared, const Tensors& tensors, const Schedule& schedule, const Call& call) {
   constexpr int KEY_SLABS = sizeof(shared.keys[0].k) / sizeof(Slab);
+  constexpr int QUERY_SLOTS = sizeof(shared.queries) / sizeof(QueryTiles);
   Ring kv_ring(shared.stream.kv_barriers);
   Ring ring(shared.stream.barriers);
   claim_items<KEYS>(shared.queue, schedule, call, [&](const Work& work, Walk<KEYS>& walk) {
@@ -100,6 +111,11 @@ DEVICE void load(Shared& shared, const Tensors& tensors, const Schedule& schedul
           work.load_rows(shared.keys[kv_slot].v, tensors.v, schedule, kv_ring.full(kv_slot));
         }
       }
+      // By now the previous item has ended, unless this one is very short.
+      if (FUSED && kv_ring.position > 1 && index == min(QUERY_SLOTS, work.steps - 1)) {
+        report_summed(shared.queue, kv_ring.position - 2, schedule, call);
+      }
     }
   });
+  if (FUSED && kv_ring.position > 0) report_summed(shared.queue, kv_ring.position - 1, schedule, call);
 }

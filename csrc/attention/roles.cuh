@@ -3,6 +3,7 @@
 #include "attention/work.cuh"
 
 // The including file defines the types `Tensors` and `Shared`, and the functions `load` and `compute`.
+// The fused kernel also defines `open`, for all warps, and `assist`, for the three beside the loading one.
 template <typename Shared, typename Tensors>
 DEVICE void specialise_warps(const Tensors& tensors, const Schedule& schedule, const Call& call) {
   static_assert(sizeof(Shared) <= DS_SHARED_BYTES);
@@ -13,12 +14,17 @@ DEVICE void specialise_warps(const Tensors& tensors, const Schedule& schedule, c
     shared.init();
     fence_async_proxy();
   }
+  const int warp = uniform(threadIdx.x / 32);
+  if constexpr (FUSED) open(shared, warp, schedule, call);
   __syncthreads();
 
-  const int warp = uniform(threadIdx.x / 32);
   if (warp >= WARPS) {
     shrink_registers<WARPGROUPS == 2 ? 24 : 32>();
-    if (warp == WARPS) load(shared, tensors, schedule, call);
+    if (warp == WARPS) {
+      load(shared, tensors, schedule, call);
+    } else if constexpr (FUSED) {
+      assist(shared, warp, schedule, call);
+    }
   } else {
     grow_registers<WARPGROUPS == 2 ? 240 : 160>();
     compute(shared, warp, tensors, schedule, call);

@@ -16,14 +16,19 @@ struct Work {
 
   // The rows of a computing warp; those of a warpgroup's first warp begin its slab.
   DEVICE Rows rows_of(int warp, const Schedule& schedule) const {
-    const int tokens = SLAB_ROWS >> schedule.stack_log2, row = warp % 4 * WARP_ROWS;
+    const int stack_log2 = FUSED || LAYOUT ? 0 : schedule.stack_log2;  // a constant saves them a register
+    const int tokens = SLAB_ROWS >> stack_log2, row = warp % 4 * WARP_ROWS;
     return {tile.batch, tile.row_start, tile.end, tile.begin + warp / 4 * tokens + (row & (tokens - 1)),
-            row_head + (row << schedule.stack_log2) / SLAB_ROWS};
+            row_head + (row << stack_log2) / SLAB_ROWS};
   }
 
   // Where a warp's dK and dV go. Units that share a key head each write their part as a head of its own.
   DEVICE Rows key_results_of(int warp) const {
     return {tile.batch, tile.row_start, tile.end, tile.begin + warp * WARP_ROWS, unit};
+  }
+
+  DEVICE Progress& progress(const Schedule& schedule, const Call& call) const {
+    return call.dq_sum.progress[schedule.progress_index(tile, unit)];
   }
 
   DEVICE Rows columns_from(int column, int head) const {
@@ -61,6 +66,7 @@ DEVICE void for_each_item(WorkQueue& queue, Compute compute) {
     compute(queue.items[slot], steps);
     __syncwarp();
     ring.release(slot);
+    __syncwarp();
   }
   wait_until_stores_are_read();
 }

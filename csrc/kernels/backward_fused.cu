@@ -2,9 +2,9 @@
 //
 // dQ = dS K needs the dS of both warpgroups, so it runs one step late. They then never wait for each
 // other, and one's exponentials run under the other's products.
-#include "attention/dq_sum.cuh"
 #include "attention/key_gradients.cuh"
 #include "attention/roles.cuh"
+#include "attention/row_jobs.cuh"
 
 static_assert(WARPGROUPS == 2 && STEP * DIM == 2 * SLAB_ROWS * PANEL, "each takes 64 x 64 of a step's dQ");
 
@@ -27,6 +27,7 @@ struct Shared {
   StreamState<KV_SLOTS, SLOTS> stream;
   RingBarriers<DS_SLOTS> ds_barriers;
   WorkQueue queue;
+  RowJob jobs[THREADS / 32];
 
   DEVICE void init() {
     stream.init();
@@ -34,8 +35,8 @@ struct Shared {
   }
 };
 
-DEVICE void compute(Shared& shared, int warp, const Tensors& tensors, const Schedule& schedule,
-                    const Call& call) {
+DEVICE void compute_items(Shared& shared, int warp, const Tensors& tensors, const Schedule& schedule,
+                          const Call& call) {
   Ring kv_ring(shared.stream.kv_barriers);
   Ring ring(shared.stream.barriers);
   Ring ds_writer(shared.ds_barriers), ds_reader(shared.ds_barriers);
@@ -106,7 +107,23 @@ DEVICE void compute(Shared& shared, int warp, const Tensors& tensors, const Sche
     complete_warp_writes();
     staged.add_to_sum(owed, dq_panel, call);
     gradients.store(tensors, shared.staging[warp].dk_or_dv.warp_rows(0), rows, call);
+    wait_until_stores_have_landed<2>();  // all but dV and dK; the loading warp then reports the item
   });
+}
+
+DEVICE void compute(Shared& shared, int warp, const Tensors& tensors, const Schedule& schedule,
+                    const Call& call) {
+  compute_items(shared, warp, tensors, schedule, call);
+  finish_rows(shared.jobs[warp], schedule, call);
+}
+
+DEVICE void open(Shared& shared, int warp, const Schedule& schedule, const Call& call) {
+  prepare_opening_rows(shared.jobs[warp], schedule, call);
+}
+
+DEVICE void assist(Shared& shared, int warp, const Schedule& schedule, const Call& call) {
+  prepare_later_rows(shared.jobs[warp], schedule, call);
+  finish_rows(shared.jobs[warp], schedule, call);
 }
 
 SPECIALISED_KERNEL(ds_attn_backward_fused)

@@ -44,6 +44,12 @@ DEVICE void wait_until_stores_are_read() {
   __syncwarp();
 }
 
+// Returns once all but the thread's latest groups of committed stores have reached global memory.
+template <int LATEST>
+DEVICE void wait_until_stores_have_landed() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(LATEST) : "memory");
+}
+
 // Copies in the background, or writes zero without reading.
 DEVICE void copy_word(float* to_shared, const float* from, bool read) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to_shared)), "l"(from),

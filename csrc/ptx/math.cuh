@@ -39,3 +39,8 @@ DEVICE float add_dot_product(float sum, uint32_t left_pair, uint32_t right_pair)
   const float2 left = unpack_pair(left_pair), right = unpack_pair(right_pair);
   return fmaf(left.y, right.y, fmaf(left.x, right.x, sum));
 }
+
+DEVICE float add_dot_product(float sum, uint4 left, uint4 right) {
+  sum = add_dot_product(add_dot_product(sum, left.x, right.x), left.y, right.y);
+  return add_dot_product(add_dot_product(sum, left.z, right.z), left.w, right.w);
+}

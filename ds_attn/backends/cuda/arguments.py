@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import c_float, c_int32, c_int64, c_uint8, c_uint32, c_void_p
+from functools import lru_cache
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -16,23 +17,47 @@ class ListedStep(ctypes.Structure):
     _fields_ = _fields(c_int32, "column member blocks")
 
 
+class Divisor(ctypes.Structure):
+    _fields_ = _fields(c_uint32, "value factor shift")
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def of(value: int) -> "Divisor":
+        shift = 31 + (value - 1).bit_length()
+        return Divisor(value, -(-(2**shift) // value), shift)
+
+
 class Schedule(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "tiles ranges listed_steps") + _fields(
-        c_int32, "tile_count units last_item section_units stack_log2 members before after"
+    _fields_ = (
+        _fields(c_void_p, "tiles ranges listed_steps walks_up")
+        + _fields(Divisor, "tile_count section_units members")
+        + _fields(c_int32, "units items opening_items last_claim stack_log2 before after")
+    )
+
+
+class Strided(ctypes.Structure):
+    _fields_ = [("data", c_void_p), ("batch_stride", c_int64), *_fields(c_uint32, "token_stride head_stride")]
+
+
+class Progress(ctypes.Structure):
+    _fields_ = _fields(c_uint32, "queries_prepared keys_summed")
+
+
+class DqSum(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "values progress opening_jobs later_jobs finishing_jobs") + _fields(
+        Strided, "out dout dq"
     )
 
 
 class Call(ctypes.Structure):
     _fields_ = (
-        _fields(c_void_p, "claimed lse dlse lse_log2 delta dq_sum sinks slopes seed")
-        + _fields(c_int32, "heads group q_len slopes_stride")
+        _fields(c_void_p, "claimed lse dlse lse_log2 delta sinks slopes seed")
+        + _fields(Divisor, "group")
+        + _fields(c_int32, "heads q_len slopes_stride")
         + _fields(c_uint32, "drop_below")
         + _fields(c_float, "keep_scale scale tanh_scale unit_log2")
+        + _fields(DqSum, "dq_sum")
     )
-
-
-class Strided(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "data") + _fields(c_int64, "batch_stride token_stride head_stride")
 
 
 class Ragged(ctypes.Structure):
@@ -42,7 +67,7 @@ class Ragged(ctypes.Structure):
 def layout_assertions() -> str:
     """C++ that compiles only if both languages lay these structs out alike."""
     lines = []
-    for struct in (Tile, ListedStep, Schedule, Call, Strided, Ragged):
+    for struct in (Tile, ListedStep, Divisor, Schedule, Strided, Progress, DqSum, Call, Ragged):
         name = struct.__name__
         lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});")
         for field, *_ in struct._fields_:

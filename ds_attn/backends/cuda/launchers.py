@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from operator import getitem
 
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
 from ds_attn.backends.cuda import driver
-from ds_attn.backends.cuda.arguments import Call, Schedule
+from ds_attn.backends.cuda.arguments import Call, Divisor, Schedule
+from ds_attn.backends.cuda.fused_plan import opening_items, walks_up
 from ds_attn.backends.cuda.listed_steps import list_steps
 from ds_attn.backends.cuda.plan import Geometry, make_plan
 from ds_attn.backends.cuda.tensor_map import Format
-from ds_attn.backends.cuda.variants import ROW_PASS_THREADS, SHARED_BYTES, SLAB_ROWS, WARP_ROWS, Variant
+from ds_attn.backends.cuda.variants import SHARED_BYTES, SLAB_ROWS, WARP_ROWS, Variant
 from ds_attn.backends.interface import Documents, Options
 from ds_attn.backends.tables import DeviceTables
 
@@ -16,21 +21,25 @@ from ds_attn.backends.tables import DeviceTables
 class _UploadedPlan:
     def __init__(self, gpu: driver.Gpu, documents: Documents, options: Options, geometry: Geometry) -> None:
         plan = make_plan(documents, options, geometry, gpu.multiprocessors)
-        arrays = [plan.tiles]
+        arrays: dict[str, NDArray[np.integer]] = {"tiles": plan.tiles}
         if options.layout is not None:
-            arrays += list_steps(options.layout, documents, plan, geometry)
+            arrays["ranges"], arrays["listed_steps"] = list_steps(options.layout, documents, plan, geometry)
+        if geometry.fused and geometry.members > 1:
+            arrays["walks_up"] = walks_up(plan, geometry, gpu.multiprocessors)
         items = len(plan.tiles) * geometry.units
         self.blocks = min(gpu.multiprocessors, items)
-        self.tables = DeviceTables(arrays, gpu.device)
+        self.tables = DeviceTables(arrays.values(), gpu.device)
         self.schedule = bytes(
             Schedule(
-                *(table.data_ptr() for table in self.tables.on_current_stream()),
-                tile_count=len(plan.tiles),
+                **dict(zip(arrays, map(Tensor.data_ptr, self.tables.on_current_stream()), strict=True)),
+                tile_count=Divisor.of(len(plan.tiles)),
                 units=geometry.units,
-                last_item=items - 1,
-                section_units=plan.section_units,
+                items=items,
+                opening_items=opening_items(plan, self.blocks) if geometry.fused else 0,
+                last_claim=items + self.blocks - 1,
+                section_units=Divisor.of(plan.section_units),
                 stack_log2=geometry.stack.bit_length() - 1,
-                members=geometry.members,
+                members=Divisor.of(geometry.members),
                 before=plan.before,
                 after=plan.after,
             )
@@ -65,16 +74,3 @@ class ScheduledKernel:
         call.claimed = stream.counter_address
         tensors = b"".join(map(getitem, self._maps, addresses))
         driver.launch(*self._grid, stream.handle, tensors, self._plan.schedule, bytes(call))
-
-
-class RowPass:
-    """A kernel with a thread for every 8 elements of tensors that are shaped as q."""
-
-    def __init__(self, gpu: driver.Gpu, variant: Variant, *formats: Format) -> None:
-        batch, tokens, heads, dim = formats[0][:4]
-        blocks = batch * heads * -(-tokens * (dim // 8) // ROW_PASS_THREADS)
-        self._grid = (gpu.function(variant), blocks, ROW_PASS_THREADS, 0)
-        self._formats = formats
-
-    def launch(self, stream: driver.Stream, call: Call, *addresses: int) -> None:
-        driver.launch(*self._grid, stream.handle, *map(Format.strided, self._formats, addresses), bytes(call))

@@ -4,10 +4,12 @@ Each runs for every layer and micro-batch, so whatever can be worked out once is
 """
 
 import math
+from ctypes import c_uint32, sizeof
 
 import torch
 from torch import Tensor
 
+from ds_attn.backends.cuda.arguments import DqSum, Progress
 from ds_attn.backends.cuda.prepared import Prepared
 from ds_attn.backends.cuda.tensor_map import ALIGNMENT, addressable
 from ds_attn.backends.interface import Documents, Gradients, Inputs, Options, sink_gradient
@@ -67,22 +69,32 @@ def backward(
         dlse = dlse.float().contiguous()
         call.dlse = dlse.data_ptr()
 
+    if kernels.dq_sum is not None:
+        call.dq_sum = kernels.dq_sum
+        call.dq_sum.out.data, call.dq_sum.dout.data = o, do
+        _workspace = _new_workspace(call.dq_sum, dq, len(documents.row) * keys.shape[-2])
+
     with prepared.gpu as stream:
         if kernels.queries is not None:
             kernels.queries.launch(stream, call, q, o, do, k, v, dq.data_ptr())
-            kernels.keys.launch(stream, call, k, v, q, do, dk.data_ptr(), dv.data_ptr())
-        else:
-            prepare, finish = kernels.row_passes
-            dq_sum = torch.empty_like(dq, dtype=torch.float32)
-            call.dq_sum = dq_sum.data_ptr()
-            prepare.launch(stream, call, o, do)
-            kernels.keys.launch(stream, call, k, v, q, do, dk.data_ptr(), dv.data_ptr())
-            finish.launch(stream, call, dq.data_ptr())
+        kernels.keys.launch(stream, call, k, v, q, do, dk.data_ptr(), dv.data_ptr())
 
     if kernels.parts > 1:
         dk, dv = (parts.unflatten(-2, (-1, kernels.parts)).sum(-2, dtype=dq.dtype) for parts in (dk, dv))
     dsinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, lse, statistics[1])
     return Gradients(dq, dk, dv, dsinks)
+
+
+def _new_workspace(dq_sum: DqSum, dq: Tensor, document_units: int) -> tuple[Tensor, Tensor]:
+    """Points the fused kernel at it and at `dq`. Keep the result until the launch."""
+    values = torch.empty_like(dq, dtype=torch.float32)
+    progress_bytes = document_units * sizeof(Progress)
+    counters = dq.new_zeros(progress_bytes + 3 * sizeof(c_uint32), dtype=torch.uint8)
+    dq_sum.dq.data, dq_sum.values, dq_sum.progress = dq.data_ptr(), values.data_ptr(), counters.data_ptr()
+    dq_sum.opening_jobs = dq_sum.progress + progress_bytes
+    dq_sum.later_jobs = dq_sum.opening_jobs + sizeof(c_uint32)
+    dq_sum.finishing_jobs = dq_sum.later_jobs + sizeof(c_uint32)
+    return values, counters
 
 
 def _irregular_forward(

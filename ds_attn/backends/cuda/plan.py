@@ -14,8 +14,8 @@ from ds_attn.backends.cuda.arguments import Tile
 from ds_attn.backends.cuda.variants import SLAB_ROWS, WARP_ROWS, Variant
 from ds_attn.backends.interface import Documents, Options
 
-BEGIN, END, COLUMNS, DIAGONAL = (
-    getattr(Tile, name).offset // 4 for name in ("begin", "end", "columns", "diagonal")
+DOCUMENT, BEGIN, END, COLUMNS, DIAGONAL = (
+    getattr(Tile, name).offset // 4 for name in ("document", "begin", "end", "columns", "diagonal")
 )
 
 # How much streamed data the units that run together may keep alive in L2.
@@ -37,14 +37,16 @@ class Geometry(NamedTuple):
     stack: int  # query heads that share a slab
     members: int  # heads whose columns one item walks through
     column_bytes: int  # of the streamed tensors, per unit
+    fused: bool = False
 
     @classmethod
     def of(cls, variant: Variant, heads: int, kv_heads: int, parts: int = 1) -> "Geometry":
         """`parts` is the number of units that share a key head, if rows are keys."""
         group = heads // kv_heads
-        head_bytes = variant.features.dim * (8 if variant.fused else 4)
+        head_bytes = variant.features.dim * 4
         if variant.rows_are_keys:
-            return cls(True, variant.slabs, kv_heads * parts, 1, group // parts, head_bytes * group // parts)
+            members = group // parts
+            return cls(True, variant.slabs, kv_heads * parts, 1, members, head_bytes * members, variant.fused)
         # Stacked heads make tiles short in tokens, so less is wasted at document ends and on windows.
         stack = 1 if variant.features.layout else min(group & -group, SLAB_ROWS // WARP_ROWS)
         return cls(False, variant.slabs, heads // stack, stack, 1, -(-head_bytes * stack // group))
@@ -65,9 +67,14 @@ def mean_reach(documents: Documents, options: Options) -> float:
     """About how many keys a query sees."""
 
     def compute() -> float:
-        half, queries = documents.k_length >> 1, documents.q_length
-        seen = (half if side is None else np.minimum(half, side) for side in sides if side != 0)
-        return sum(int(keys.dot(queries)) for keys in seen) / max(documents.query_count, 1)
+        keys, pairs = documents.k_length, 0.0
+        for side in sides:
+            if side is None:
+                pairs += float(keys.dot(documents.q_length)) / 2
+            elif side:  # near the document's end, a query sees less than the side
+                most = np.minimum(keys, side)
+                pairs += float((most - most * most / np.maximum(2 * keys, 1)).dot(documents.q_length))
+        return pairs / max(documents.query_count, 1)
 
     sides = options.left, options.right
     return documents.plan(("mean reach", sides), compute)
@@ -169,7 +176,8 @@ def _whole_documents(documents: Documents, rows_are_keys: bool) -> NDArray[np.in
 
 def _section_units(geometry: Geometry, columns: int, waves_per_unit: float) -> int:
     """As many units as fit in L2, but enough to make about a wave."""
-    fitting = _SECTION_BYTES // (columns * geometry.column_bytes)
+    # The fused kernel cannot hide the row jobs of its first and last sections, so they should be small.
+    fitting = 1 if geometry.fused else _SECTION_BYTES // (columns * geometry.column_bytes)
     wanted = min(max(fitting, 0.9 / waves_per_unit if waves_per_unit else 1), geometry.units)
     return next(
         count for count in range(1, geometry.units + 1) if count >= wanted and geometry.units % count == 0

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ds_attn.backends.cuda import driver, variants
-from ds_attn.backends.cuda.arguments import Call
-from ds_attn.backends.cuda.launchers import RowPass, ScheduledKernel
+from ds_attn.backends.cuda.arguments import Call, Divisor, DqSum
+from ds_attn.backends.cuda.launchers import ScheduledKernel
 from ds_attn.backends.cuda.plan import Geometry, group_parts, mean_reach
 from ds_attn.backends.cuda.tensor_map import Format
 from ds_attn.backends.cuda.variants import Features, Variant
@@ -22,7 +22,7 @@ from ds_attn.backends.interface import Documents, Inputs, Options
 class BackwardKernels(NamedTuple):
     keys: ScheduledKernel
     queries: ScheduledKernel | None = None  # None if `keys` is fused
-    row_passes: tuple[RowPass, ...] = ()  # before and after a fused kernel
+    dq_sum: DqSum | None = None  # if it is: the strides, without any address
     parts: int = 1  # `keys` writes so many heads for each key head, to be summed
 
 
@@ -95,17 +95,24 @@ class Prepared:
         dq, dk = Format.contiguous(*q[:4]), Format.contiguous(k.batch, k.tokens, k.heads * parts, k.dim)
         key_formats = [k, v], [q, dout], [dk, dk]
 
-        # Beside parts, or for heads that do not fill their panels, the workspace would outgrow an fp32 dQ.
-        may_fuse = fused and not options.deterministic and parts == 1 and q.dim == self._features.dim
-        if may_fuse and mean_reach(documents, options) >= variants.FUSED_FROM_REACH[q.dim][q.heads > k.heads]:
-            prepare, keys, finish = fused
-            row_passes = RowPass(self.gpu, prepare, out, dout), RowPass(self.gpu, finish, dq)
-            return BackwardKernels(self._schedule(keys, documents, key_formats), row_passes=row_passes)
+        # Beside parts, the workspace would outgrow an fp32 dQ.
+        if fused and parts == 1 and self._should_fuse(documents):
+            dq_sum = DqSum(out=out.strided(), dout=dout.strided(), dq=dq.strided())
+            return BackwardKernels(self._schedule(fused[0], documents, key_formats), dq_sum=dq_sum)
         queries, keys = split
         return BackwardKernels(
             keys=self._schedule(keys, documents, key_formats, parts),
             queries=self._schedule(queries, documents, ([q, out, dout], [k, v], [dq])),
             parts=parts,
+        )
+
+    def _should_fuse(self, documents: Documents) -> bool:
+        options, is_grouped = self._options, self._q.heads > self._k.heads
+        return (
+            not options.deterministic
+            and self._q.dim == self._features.dim  # the sum of dQ has whole panels
+            and variants.fusing_pays(self._features, options, mean_reach(documents, options), is_grouped)
+            and bool((documents.q_length <= documents.k_length).all())  # see csrc/attention/row_jobs.cuh
         )
 
     def _schedule(
@@ -118,7 +125,7 @@ class Prepared:
         options = self._options
         call = Call(
             heads=self._q.heads,
-            group=self._q.heads // self._k.heads,
+            group=Divisor.of(self._q.heads // self._k.heads),
             q_len=self._q.tokens,
             drop_below=int(options.dropout_p * 2**32),
             keep_scale=1 / (1 - options.dropout_p),

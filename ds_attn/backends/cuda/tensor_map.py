@@ -69,8 +69,9 @@ class Format(NamedTuple):
         strides = self.token_stride, self.head_stride
         return _shared_maps(self.heads, self.dim, strides, (tokens, heads), batch_tokens, is_small)
 
-    def strided(self, address: int) -> bytes:
-        return bytes(Strided(address, *(stride // _CHUNK for stride in self[4:7])))
+    def strided(self) -> Strided:
+        """Without its address."""
+        return Strided(None, *(stride // _CHUNK for stride in self[4:7]))
 
 
 def addressable(tensor: Tensor) -> Tensor:

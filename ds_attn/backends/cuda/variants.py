@@ -12,12 +12,11 @@ SLAB_ROWS = 64
 WARP_ROWS = 16
 MAX_HEAD_DIM = 256
 SHARED_BYTES = 227 * 1024
-ROW_PASS_THREADS = 256
 
-# The fused backward pass saves two products of seven, but pays for an fp32 dQ in global memory.
-# That pays from about this many visible keys per query, by head size: without and with grouped heads,
-# whose blocks move through that sum further apart.
-FUSED_FROM_REACH = {64: (600, 600), 128: (1800, 6000)}
+# The fused backward pass saves two products of seven, but pays for an fp32 dQ in global memory. That pays
+# from about this many visible keys per query, by head size. Blocks that meet in that sum less often make it
+# dearer, so there are three figures: under a window, with ungrouped heads, and with grouped heads.
+FUSED_FROM_REACH = {64: (700, 700, 700), 128: (900, 1400, 2000)}
 
 # Keys a step, by head size. Short steps waste less where a band begins and ends; long ones run faster.
 _FORWARD_STEPS = {64: (96, 128), 128: (96, 128), 192: (96, 96), 256: (80, 80)}
@@ -74,7 +73,7 @@ class Variant(NamedTuple):
     def macros(self) -> dict[str, int]:
         values = self._asdict() | self.features._asdict()
         del values["kernel"], values["features"]
-        values |= {"shared_bytes": SHARED_BYTES, "row_pass_threads": ROW_PASS_THREADS}
+        values |= {"shared_bytes": SHARED_BYTES, "fused": self.fused}
         return {f"DS_{name.upper()}": int(value) for name, value in values.items()}
 
 
@@ -108,15 +107,21 @@ def split_backward_variants(features: Features) -> tuple[Variant, Variant]:
 
 @cache
 def fused_backward_variants(features: Features) -> tuple[Variant, ...]:
-    """Prepare, accumulate and finish dQ; nothing where that kernel would lack the registers."""
+    """dQ, dK and dV in one kernel; nothing where it would lack the registers."""
     if features.dim > 128 or features.softcap or features.dropout or features.layout:
         return ()
-    plain = Features(features.bf16, features.dim)
-    return (
-        Variant("prepare_dq", plain),
-        Variant("backward_fused", features, step=128 if features.dim == 64 else 64),
-        Variant("finish_dq", plain),
-    )
+    return (Variant("backward_fused", features, step=128 if features.dim == 64 else 64),)
+
+
+def fusing_pays(features: Features, options: Options, reach: float, is_grouped: bool) -> bool:
+    windowed, ungrouped, grouped = FUSED_FROM_REACH[features.dim]
+    if (
+        options.left is not None
+        and options.right is not None
+        and reach >= 0.9 * (options.left + options.right)
+    ):
+        return reach >= windowed
+    return reach >= (grouped if is_grouped else ungrouped)
 
 
 def backward_variants(features: Features) -> tuple[Variant, ...]:

@@ -15,11 +15,12 @@ SCORE_CHANGES = {"softcap": True, "alibi": True, "dropout": True}
 FEATURES = [
     *(Features(bf16=True, dim=dim) for dim in (64, 128, 192, 256)),
     *(Features(bf16=False, dim=dim, **SCORE_CHANGES) for dim in (64, 128, 256)),
-    Features(bf16=True, dim=128, layout=True),
+    *(Features(bf16=True, dim=dim, alibi=True) for dim in (64, 128)),
+    *(Features(bf16=True, dim=dim, layout=True) for dim in (64, 128)),
     Features(bf16=True, dim=128, layout=True, **SCORE_CHANGES),
 ]
 VARIANTS = list(dict.fromkeys(variant for features in FEATURES for variant in all_variants(features)))
-SMALL = Variant("finish_dq", Features(bf16=True, dim=64))
+SMALL = Variant("backward_keys", Features(bf16=True, dim=64))
 
 
 def name_of(variant):

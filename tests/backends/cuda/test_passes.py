@@ -22,6 +22,12 @@ def both_passes(inputs, packing, **options):
     return out, *torch.autograd.grad(out, inputs, out)
 
 
+@pytest.fixture
+def fuse_always(monkeypatch):
+    monkeypatch.setattr(variants, "fusing_pays", lambda *_: True)
+    monkeypatch.setattr("ds_attn.backends.cuda.prepared.group_parts", lambda *_: 1)
+
+
 @pytest.mark.parametrize(
     "variant",
     [
@@ -32,14 +38,44 @@ def both_passes(inputs, packing, **options):
     ],
     ids=str,
 )
-def test_the_kernels_for_long_documents_hold_on_short_ones(variant, monkeypatch):
-    monkeypatch.setattr(variants, "FUSED_FROM_REACH", {64: (0, 0), 128: (0, 0)})
+def test_the_kernels_for_long_documents_hold_on_short_ones(variant, monkeypatch, fuse_always):
     monkeypatch.setattr(variants, "LONG_STEPS_FROM_REACH", 0)
-    monkeypatch.setattr("ds_attn.backends.cuda.prepared.group_parts", lambda *_: 1)
     limits = Limits(length=1100, documents=9, heads=12, other_dims=False)
     for number in range(100, 116):
         call = Draw(variant, number, "cuda", limits).call(EDGES if number == 100 else None)
         check_attention(**call | {"deterministic": False}, backend="cuda")
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("blocks", [1, 5, 132, 1000])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_fused_blocks_wait_only_for_blocks_that_run(dim, blocks, monkeypatch, fuse_always):
+    """More blocks than the card holds stand for a card that a collective occupies in part."""
+    from ds_attn.backends.cuda.driver import gpu_at
+
+    monkeypatch.setattr(gpu_at(0), "multiprocessors", blocks)
+    k_lengths = [1500, 0, 1, 700, 129, 900, *[40] * 60]
+    q_lengths = [1500, 0, 0, 333, 128, 5, *[40] * 60]
+    q, (_, k, v) = tensors(sum(q_lengths), 16, 4, dim)[0], tensors(sum(k_lengths), 16, 4, dim)
+    packing = ds_attn.Packing.from_lengths(q_lengths, k_lengths)
+    expected = both_passes([q, k, v], packing, deterministic=True)
+    for _ in range(5):
+        for fused, split in zip(both_passes([q, k, v], packing), expected, strict=True):
+            torch.testing.assert_close(fused, split, rtol=2**-6, atol=2**-8 * split.abs().max().item())
+
+
+def test_a_graph_replays_the_fused_kernel(fuse_always):
+    inputs, packing = tensors(3000), ds_attn.Packing.from_lengths([2000, 1000])
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        expected = [result.detach() for result in both_passes(inputs, packing)]
+    with torch.cuda.graph(graph, stream=stream):
+        results = [result.detach() for result in both_passes(inputs, packing)]
+    for _ in range(3):
+        torch._foreach_zero_(results)
+        graph.replay()
+        torch.testing.assert_close(results, expected, rtol=2**-6, atol=2**-10)
 
 
 @pytest.mark.parametrize(("dim", "block"), [(64, None), (128, 64), (256, None)])
@@ -88,3 +124,14 @@ def test_streams_that_share_a_packing_do_not_disturb_each_other():
             results.append(both_passes([tensor.detach().requires_grad_() for tensor in inputs], packing))
     torch.cuda.synchronize()
     assert all(all(map(torch.equal, result, expected)) for result in results)
+
+
+@pytest.mark.parametrize("documents", [10, 4000])
+def test_a_new_plan_does_not_wait_for_the_stream(documents):
+    """Small tables and large ones are uploaded in different ways."""
+    inputs = tensors(8000)
+    for _ in range(2):  # the first round fills torch's pools, which may wait
+        torch.cuda.synchronize()
+        torch.cuda._sleep(2**30)
+        both_passes(inputs, ds_attn.Packing.from_lengths([8000 // documents] * documents))
+    assert not torch.cuda.current_stream().query()

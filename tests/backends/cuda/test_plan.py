@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from ds_attn import BlockLayout
+from ds_attn.backends.cuda.arguments import Divisor
+from ds_attn.backends.cuda.fused_plan import opening_items, walks_up
 from ds_attn.backends.cuda.listed_steps import list_steps
 from ds_attn.backends.cuda.plan import Geometry, column_range, group_parts, make_plan, mean_reach
-from ds_attn.backends.cuda.variants import Features, Variant
+from ds_attn.backends.cuda.variants import Features, Variant, fusing_pays
 from ds_attn.backends.interface import Documents, Options
 
 BLOCKS = 132
@@ -108,4 +110,62 @@ def test_reach_is_the_mean_number_of_visible_keys():
     documents = packed([1000, 3000])
     assert mean_reach(documents, Options(1.0)) == 2500
     assert mean_reach(documents, Options(1.0, right=0)) == 1250
-    assert mean_reach(documents, Options(1.0, left=100, right=0)) == 100
+    visible = np.minimum(np.r_[:1000, :3000], 500).mean()
+    assert mean_reach(documents, Options(1.0, left=500, right=0)) == pytest.approx(visible, abs=0.5)
+    assert mean_reach(documents, Options(1.0, left=500, right=500)) == pytest.approx(2 * visible, abs=1)
+    assert mean_reach(packed([0, 10]), Options(1.0, left=500, right=0)) == 5
+
+
+@pytest.mark.parametrize(
+    ("lengths", "left", "is_grouped", "fused"),
+    [
+        ([16384], 1023, True, True),
+        ([2048] * 8, 1023, True, False),
+        ([3000] * 5, None, True, False),
+        ([3000] * 5, None, False, True),
+        ([4096] * 4, None, True, True),
+    ],
+)
+def test_the_backward_pass_is_fused_where_blocks_meet_in_the_sum(lengths, left, is_grouped, fused):
+    options = Options(1.0, left=left, right=0)
+    reach = mean_reach(packed(lengths), options)
+    assert fusing_pays(Features(True, 128), options, reach, is_grouped) == fused
+
+
+def fused_plan(lengths, heads=32, kv_heads=8):
+    geometry = Geometry.of(Variant("backward_fused", Features(True, 128)), heads, kv_heads)
+    return make_plan(packed(lengths), Options(1.0, right=0), geometry, BLOCKS), geometry
+
+
+def test_tiles_that_start_together_walk_down_and_those_that_follow_them_up():
+    up = walks_up(*fused_plan([32768]), BLOCKS)
+    assert up.shape == (8, 256)
+    assert not up[0, : BLOCKS - 1].any()
+    assert up[0, BLOCKS:].all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_opening_items_end_with_the_documents_that_most_blocks_begin_with(seed):
+    random = np.random.default_rng(seed)
+    lengths = random.integers(1, random.choice([200, 20_000]), random.integers(1, 12))
+    plan, geometry = fused_plan(lengths, 32, int(random.choice([1, 8, 32])))
+    assert walks_up(plan, geometry, BLOCKS).size * plan.section_units == len(plan.tiles) * geometry.units
+    owners = [
+        (document, section + unit)
+        for section in range(0, geometry.units, plan.section_units)
+        for document in plan.tiles[:, 0]
+        for unit in range(plan.section_units)
+    ]
+    blocks = min(BLOCKS, len(owners))
+    count, begun = opening_items(plan, blocks), set(owners[: blocks * 7 // 8])
+    assert 0 < count <= len(owners)
+    assert not begun & set(owners[count:])
+    assert owners[count - plan.section_units] in owners[: blocks + 1]
+
+
+def test_a_divisor_is_exact_below_two_to_the_31():
+    random = np.random.default_rng(0)
+    for value in [*range(1, 300), *random.integers(1, 2**31, 300).tolist()]:
+        divisor, top = Divisor.of(value), (2**31 - 1) // value * value
+        for number in (0, value - 1, value, top - 1, top, 2**31 - 1):
+            assert number * divisor.factor >> divisor.shift == number // value
