@@ -10,7 +10,7 @@ using uint64_t = unsigned long long;
 #define NO_UNROLL _Pragma("unroll 1")
 
 constexpr bool BF16 = DS_BF16;
-constexpr int DIM = DS_DIM;                // the head size, rounded up to whole panels
+constexpr int DIM = DS_DIM;                // the head size, rounded up to one that has kernels
 constexpr int WARPGROUPS = DS_WARPGROUPS;  // that compute; one more loads
 constexpr int STEP = DS_STEP;              // columns that stream past the resident rows at a time
 constexpr bool FUSED = DS_FUSED;           // the kernel gives dQ, dK and dV at once
@@ -22,7 +22,7 @@ constexpr bool LAYOUT = DS_LAYOUT;
 constexpr int PANEL = 64;      // elements in the 128 bytes that the swizzle spans
 constexpr int SLAB_ROWS = 64;  // rows of one warpgroup
 constexpr int WARP_ROWS = 16;
-constexpr int PANELS = DIM / PANEL;
+constexpr int PANELS = (DIM + PANEL - 1) / PANEL;  // products leave out the unused half of the last
 constexpr int WARPS = 4 * WARPGROUPS;
 constexpr int THREADS = 128 * (WARPGROUPS + 1);
 

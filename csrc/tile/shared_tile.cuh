@@ -30,7 +30,7 @@ struct WarpRows {
 template <int ROWS, int COLUMNS = DIM>
 struct alignas(1024) SharedTile {
   static constexpr int PANEL_BYTES = ROWS * PANEL_ROW_BYTES;
-  char bytes[COLUMNS / PANEL * PANEL_BYTES];
+  char bytes[(COLUMNS + PANEL - 1) / PANEL * PANEL_BYTES];
 
   DEVICE uint32_t address() const { return shared_address(this); }
 

@@ -36,7 +36,7 @@ class Limits(NamedTuple):
     length: int
     documents: int
     heads: int
-    other_dims: bool = True  # also head sizes below the variant's that round up to the same multiple of 64
+    other_dims: bool = True  # also head sizes below the variant's, down to the last multiple of 64
 
 
 class Draw:

@@ -18,6 +18,7 @@ HALF_PRECISION = [
     Variant(float16, 64, softcap=True, alibi=True, dropout=True, block=128),
     Variant(bfloat16, 128),
     Variant(float16, 96, alibi=True, dropout=True),
+    Variant(bfloat16, 128, dropout=True),
     Variant(bfloat16, 128, block=64),
     Variant(bfloat16, 128, softcap=True, alibi=True, block=32),
     Variant(float16, 192),

@@ -10,7 +10,8 @@ from ds_attn.backends.interface import Options
 PANEL = 64
 SLAB_ROWS = 64
 WARP_ROWS = 16
-MAX_HEAD_DIM = 256
+HEAD_DIMS = (64, 96, 128, 192, 256)  # others are computed as the next of these
+MAX_HEAD_DIM = HEAD_DIMS[-1]
 SHARED_BYTES = 227 * 1024
 
 # The fused backward pass saves two products of seven, but pays for an fp32 dQ in global memory. That pays
@@ -19,7 +20,7 @@ SHARED_BYTES = 227 * 1024
 FUSED_FROM_REACH = {64: (700, 700, 700), 128: (900, 1400, 2000)}
 
 # Keys a step, by head size. Short steps waste less where a band begins and ends; long ones run faster.
-_FORWARD_STEPS = {64: (96, 128), 128: (96, 128), 192: (96, 96), 256: (80, 80)}
+_FORWARD_STEPS = {64: (96, 128), 96: (96, 128), 128: (96, 128), 192: (96, 96), 256: (80, 80)}
 LONG_STEPS_FROM_REACH = 1024
 
 
@@ -37,7 +38,7 @@ class Features(NamedTuple):
     def of(cls, dtype: torch.dtype, head_dim: int, options: Options, alibi: bool) -> "Features":
         return cls(
             bf16=dtype == torch.bfloat16,
-            dim=-(-head_dim // PANEL) * PANEL,
+            dim=next(dim for dim in HEAD_DIMS if dim >= head_dim),
             softcap=options.softcap is not None,
             alibi=alibi,
             dropout=options.dropout_p > 0,
@@ -91,7 +92,7 @@ def forward_variants(features: Features) -> tuple[Variant, Variant]:
 def _queries_variant(features: Features) -> Variant:
     if features.layout or features.dim > 128:
         return Variant("backward_queries", features)
-    return Variant("backward_queries", features, *{64: (3, 64), 128: (2, 96)}[features.dim])
+    return Variant("backward_queries", features, *((3, 64) if features.dim == 64 else (2, 96)))
 
 
 @cache
@@ -107,19 +108,16 @@ def split_backward_variants(features: Features) -> tuple[Variant, Variant]:
 
 @cache
 def fused_backward_variants(features: Features) -> tuple[Variant, ...]:
-    """dQ, dK and dV in one kernel; nothing where it would lack the registers."""
-    if features.dim > 128 or features.softcap or features.dropout or features.layout:
+    """dQ, dK and dV in one kernel; nothing where it would lack the registers, or whole panels."""
+    if features.dim not in FUSED_FROM_REACH or features.softcap or features.dropout or features.layout:
         return ()
     return (Variant("backward_fused", features, step=128 if features.dim == 64 else 64),)
 
 
 def fusing_pays(features: Features, options: Options, reach: float, is_grouped: bool) -> bool:
     windowed, ungrouped, grouped = FUSED_FROM_REACH[features.dim]
-    if (
-        options.left is not None
-        and options.right is not None
-        and reach >= 0.9 * (options.left + options.right)
-    ):
+    left, right = options.left, options.right
+    if left is not None and right is not None and reach >= 0.9 * (left + right):
         return reach >= windowed
     return reach >= (grouped if is_grouped else ungrouped)
 

@@ -13,7 +13,7 @@ from ds_attn.backends.interface import Options
 
 SCORE_CHANGES = {"softcap": True, "alibi": True, "dropout": True}
 FEATURES = [
-    *(Features(bf16=True, dim=dim) for dim in (64, 128, 192, 256)),
+    *(Features(bf16=True, dim=dim) for dim in (64, 96, 128, 192, 256)),
     *(Features(bf16=False, dim=dim, **SCORE_CHANGES) for dim in (64, 128, 256)),
     *(Features(bf16=True, dim=dim, alibi=True) for dim in (64, 128)),
     *(Features(bf16=True, dim=dim, layout=True) for dim in (64, 128)),
