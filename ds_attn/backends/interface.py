@@ -104,6 +104,12 @@ class Options(NamedTuple):
     dropout_p: float = 0.0
     deterministic: bool = False
 
+    def finite_sides(self, documents: Documents) -> tuple[int, int]:
+        """`left` and `right`, cut to what these documents can span."""
+        span = documents.q_len + documents.k_len
+        left, right = (span if side is None else min(side, span) for side in (self.left, self.right))
+        return left, right
+
 
 class Inputs(NamedTuple):
     """The tensors of a call, all on one device."""

@@ -106,8 +106,7 @@ def column_range(tiles: NDArray[np.int32], before: int, after: int) -> tuple[NDA
 
 def make_plan(documents: Documents, options: Options, geometry: Geometry, blocks: int) -> Plan:
     """The plan for a grid of `blocks`. At least one document must have queries and keys."""
-    unbounded = documents.q_len + documents.k_len
-    sides = [unbounded if side is None else min(side, unbounded) for side in (options.left, options.right)]
+    sides = options.finite_sides(documents)
     before, after = reversed(sides) if geometry.rows_are_keys else sides
     whole = _whole_documents(documents, geometry.rows_are_keys)
     tiles, counts = _cut(whole, geometry)

@@ -1,7 +1,7 @@
 """The work lists, built on the host once per `Documents`. `walk.py` reads them on the device."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +11,29 @@ from ds_attn.backends.interface import Documents, Layout, Options
 from ds_attn.backends.tables import DeviceTables
 from ds_attn.backends.triton.tiles import Tiles
 
-COLUMNS = 15
+
+class Entry(NamedTuple):
+    """The columns of the table of work items. `Item` and `Walk` in walk.py explain them."""
+
+    document: Any
+    row: Any
+    q_start: Any
+    q_length: Any
+    k_start: Any
+    k_length: Any
+    lowest: Any
+    highest: Any
+    first: Any
+    begin: Any
+    interior_begin: Any
+    interior_end: Any
+    end: Any
+    held_block: Any
+    lists_per_head: Any
 
 
 class Plan(NamedTuple):
-    items: DeviceTables  # A row per held tile.
+    items: DeviceTables  # An `Entry` per held tile.
     lists: DeviceTables | None  # With a layout: the blocks that each held block sees, as compressed rows.
 
 
@@ -42,8 +60,7 @@ def work_items(
     first = (np.arange(len(document)) - (counts.cumsum() - counts)[document]) * tiles.held
     q_length, k_length = documents.q_length[document], documents.k_length[document]
 
-    longest = documents.q_len + documents.k_len
-    left, right = (longest if side is None else min(side, longest) for side in (options.left, options.right))
+    left, right = options.finite_sides(documents)
     lowest = np.maximum(k_length - q_length - left, -q_length)
     highest = np.minimum(k_length - q_length + right, k_length)
 
@@ -58,7 +75,7 @@ def work_items(
     interior_end = (np.minimum(first + high + 1, length) // tiles.streamed).clip(interior_begin, end)
 
     held_block = first // (options.layout.block if options.layout else 1)
-    columns = (
+    columns = Entry(
         *(document, documents.row[document]),
         *(documents.q_start[document], q_length, documents.k_start[document], k_length),
         *(lowest, highest, first),

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 
 from ds_attn.backends.triton.memory import INTERPRETED, Span
-from ds_attn.backends.triton.plan import COLUMNS
+from ds_attn.backends.triton.plan import Entry
 
-_COLUMNS = tl.constexpr(COLUMNS)
+_COLUMNS = tl.constexpr(len(Entry._fields))
 _LISTED_AT_ONCE = tl.constexpr(128)
 
 
@@ -52,23 +52,35 @@ def _interpreted_range(start: Any, end: Any) -> Iterator[Any]:
 loop = _interpreted_range if INTERPRETED else tl.range
 
 
+@triton.constexpr_function
+def _column(name: str) -> int:
+    names = Entry._fields  # Triton refuses a method of a global
+    return names.index(name)
+
+
+@triton.jit
+def _read(entry: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    return tl.load(entry + _column(NAME))
+
+
 @triton.jit
 def read_item(work: Work, index: tl.tensor) -> Item:
     entry = work.items + index.to(tl.int64) * _COLUMNS
-    row = tl.load(entry + 1)
-    queries = Span(row, tl.load(entry + 2), tl.load(entry + 3))
-    keys = Span(row, tl.load(entry + 4), tl.load(entry + 5))
-    return Item(tl.load(entry), queries, keys, tl.load(entry + 6), tl.load(entry + 7), tl.load(entry + 8))
+    row = _read(entry, "row")
+    queries = Span(row, _read(entry, "q_start"), _read(entry, "q_length"))
+    keys = Span(row, _read(entry, "k_start"), _read(entry, "k_length"))
+    lowest, highest = _read(entry, "lowest"), _read(entry, "highest")
+    return Item(_read(entry, "document"), queries, keys, lowest, highest, _read(entry, "first"))
 
 
 @triton.jit
 def read_walk(work: Work, index: tl.tensor, head: tl.tensor, TILES_PER_BLOCK: tl.constexpr) -> Walk:
     entry = work.items + index.to(tl.int64) * _COLUMNS
-    begin, interior_begin = tl.load(entry + 9), tl.load(entry + 10)
-    interior_end, end = tl.load(entry + 11), tl.load(entry + 12)
+    begin, interior_begin = _read(entry, "begin"), _read(entry, "interior_begin")
+    interior_end, end = _read(entry, "interior_end"), _read(entry, "end")
     listed = tl.full((), 0, tl.int64)
     if work.lists is not None:
-        offsets = work.list_offsets + tl.load(entry + 13) + head * tl.load(entry + 14)
+        offsets = work.list_offsets + _read(entry, "held_block") + head * _read(entry, "lists_per_head")
         listed = tl.load(offsets)
         blocks = work.lists + listed
         count = (tl.load(offsets + 1) - listed).to(tl.int32)
