@@ -24,7 +24,7 @@ _SECTION_BYTES = 16 * 2**20
 _COST_UNIT = 64
 _ITEM_COST = 64
 _MANY_WAVES = 8  # with as many, ending on a long item costs too little to be worth ranking the tiles
-_KEY_TILE = 128
+KEY_TILE = 128
 _SHORT_ITEM = 1024  # columns; dividing such an item saves less time than the sum takes
 
 
@@ -88,9 +88,9 @@ def group_parts(documents: Documents, options: Options, heads: int, kv_heads: in
     """
     group, queries = heads // kv_heads, documents.longest_queries
     if options.left is not None and options.right is not None:
-        queries = min(queries, options.left + options.right + _KEY_TILE)
+        queries = min(queries, options.left + options.right + KEY_TILE)
     longest = group * queries
-    mean = heads * mean_reach(documents, options) * documents.query_count / (_KEY_TILE * blocks)
+    mean = heads * mean_reach(documents, options) * documents.query_count / (KEY_TILE * blocks)
     # The parts must take no more memory than an fp32 dQ.
     most = group * documents.q_len // max(documents.q_len, documents.k_len)
     choices = [parts for parts in range(1, max(most, 1) + 1) if group % parts == 0]

@@ -13,7 +13,7 @@ from torch import Tensor
 from ds_attn.backends.cuda import driver, variants
 from ds_attn.backends.cuda.arguments import Call, Divisor, DqSum
 from ds_attn.backends.cuda.launchers import ScheduledKernel
-from ds_attn.backends.cuda.plan import Geometry, group_parts, mean_reach
+from ds_attn.backends.cuda.plan import KEY_TILE, Geometry, group_parts, mean_reach
 from ds_attn.backends.cuda.tensor_map import Format
 from ds_attn.backends.cuda.variants import Features, Variant
 from ds_attn.backends.interface import Documents, Inputs, Options
@@ -107,11 +107,13 @@ class Prepared:
         )
 
     def _should_fuse(self, documents: Documents) -> bool:
-        options, is_grouped = self._options, self._q.heads > self._k.heads
+        options, group = self._options, self._q.heads // self._k.heads
+        items_a_block = documents.query_count * self._k.heads / (KEY_TILE * self.gpu.multiprocessors)
+        reach = mean_reach(documents, options)
         return (
             not options.deterministic
             and self._q.dim == self._features.dim  # the sum of dQ has whole panels
-            and variants.fusing_pays(self._features, options, mean_reach(documents, options), is_grouped)
+            and variants.fusing_pays(self._features, options, reach, group, items_a_block)
             and bool((documents.q_length <= documents.k_length).all())  # see csrc/attention/row_jobs.cuh
         )
 

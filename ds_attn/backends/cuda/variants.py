@@ -14,10 +14,20 @@ HEAD_DIMS = (64, 96, 128, 192, 256)  # others are computed as the next of these
 MAX_HEAD_DIM = HEAD_DIMS[-1]
 SHARED_BYTES = 227 * 1024
 
-# The fused backward pass saves two products of seven, but pays for an fp32 dQ in global memory. That pays
-# from about this many visible keys per query, by head size. Blocks that meet in that sum less often make it
-# dearer, so there are three figures: under a window, with ungrouped heads, and with grouped heads.
-FUSED_FROM_REACH = {64: (700, 700, 700), 128: (900, 1400, 2000)}
+
+class FusedFrom(NamedTuple):
+    """The fused backward pass saves two products of seven, but pays for an fp32 dQ in global memory.
+
+    That pays from about so many visible keys per query: the later, the less often blocks meet in L2.
+    """
+
+    under_a_window: int
+    ungrouped: int
+    grouped: int
+
+
+_FUSED_FROM = {64: FusedFrom(700, 700, 700), 128: FusedFrom(950, 1400, 2000)}  # by head size
+_LONG_RUN = 4  # items a block; in a shorter run, too few of the row jobs are hidden
 
 # Keys a step, by head size. Short steps waste less where a band begins and ends; long ones run faster.
 _FORWARD_STEPS = {64: (96, 128), 96: (96, 128), 128: (96, 128), 192: (96, 96), 256: (80, 80)}
@@ -109,17 +119,17 @@ def split_backward_variants(features: Features) -> tuple[Variant, Variant]:
 @cache
 def fused_backward_variants(features: Features) -> tuple[Variant, ...]:
     """dQ, dK and dV in one kernel; nothing where it would lack the registers, or whole panels."""
-    if features.dim not in FUSED_FROM_REACH or features.softcap or features.dropout or features.layout:
+    if features.dim not in _FUSED_FROM or features.softcap or features.dropout or features.layout:
         return ()
     return (Variant("backward_fused", features, step=128 if features.dim == 64 else 64),)
 
 
-def fusing_pays(features: Features, options: Options, reach: float, is_grouped: bool) -> bool:
-    windowed, ungrouped, grouped = FUSED_FROM_REACH[features.dim]
-    left, right = options.left, options.right
-    if left is not None and right is not None and reach >= 0.9 * (left + right):
-        return reach >= windowed
-    return reach >= (grouped if is_grouped else ungrouped)
+def fusing_pays(features: Features, options: Options, reach: float, group: int, items_a_block: float) -> bool:
+    least, left, right = _FUSED_FROM[features.dim], options.left, options.right
+    fills_window = left is not None and right is not None and reach >= 0.9 * (left + right)
+    if fills_window and items_a_block >= _LONG_RUN:
+        return reach >= least.under_a_window
+    return reach >= (least.grouped if group > 1 else least.ungrouped)
 
 
 def backward_variants(features: Features) -> tuple[Variant, ...]:

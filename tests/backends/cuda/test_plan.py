@@ -117,19 +117,20 @@ def test_reach_is_the_mean_number_of_visible_keys():
 
 
 @pytest.mark.parametrize(
-    ("lengths", "left", "is_grouped", "fused"),
+    ("lengths", "left", "kv_heads", "fused"),
     [
-        ([16384], 1023, True, True),
-        ([2048] * 8, 1023, True, False),
-        ([3000] * 5, None, True, False),
-        ([3000] * 5, None, False, True),
-        ([4096] * 4, None, True, True),
+        ([16384], 1023, 8, True),
+        ([12000], 1023, 4, False),
+        ([2048] * 8, 1023, 8, False),
+        ([3000] * 5, None, 8, False),
+        ([3000] * 5, None, 32, True),
+        ([4096] * 4, None, 8, True),
     ],
 )
-def test_the_backward_pass_is_fused_where_blocks_meet_in_the_sum(lengths, left, is_grouped, fused):
-    options = Options(1.0, left=left, right=0)
+def test_the_backward_pass_is_fused_where_that_measured_faster(lengths, left, kv_heads, fused):
+    options, items_a_block = Options(1.0, left=left, right=0), sum(lengths) * kv_heads / (128 * BLOCKS)
     reach = mean_reach(packed(lengths), options)
-    assert fusing_pays(Features(True, 128), options, reach, is_grouped) == fused
+    assert fusing_pays(Features(True, 128), options, reach, 32 // kv_heads, items_a_block) == fused
 
 
 def fused_plan(lengths, heads=32, kv_heads=8):
