@@ -31,16 +31,9 @@ DEVICE void specialise_warps(const Tensors& tensors, const Schedule& schedule, c
   }
 }
 
-// One parameter, because the host builds a list of several much more slowly.
-template <typename Tensors>
-struct Arguments {
-  Tensors tensors;
-  Schedule schedule;
-  Call call;
-};
-
-#define SPECIALISED_KERNEL(NAME)                                                     \
-  extern "C" __global__ void __launch_bounds__(THREADS, 1)                           \
-      NAME(const __grid_constant__ Arguments<Tensors> arguments) {                   \
-    specialise_warps<Shared>(arguments.tensors, arguments.schedule, arguments.call); \
+#define SPECIALISED_KERNEL(NAME)                                                              \
+  extern "C" __global__ void __launch_bounds__(THREADS, 1)                                    \
+      NAME(const __grid_constant__ Tensors tensors, const __grid_constant__ Schedule schedule, \
+           const __grid_constant__ Call call) {                                               \
+    specialise_warps<Shared>(tensors, schedule, call);                                        \
   }

@@ -1,4 +1,4 @@
-// dK, dV and dQ in one pass: five products a step, where the two separate kernels take seven.
+// dK, dV and the sum of dQ in one pass: five products a step, where the two separate kernels take seven.
 //
 // dQ = dS K needs the dS of both warpgroups, so it runs one step late. They then never wait for each
 // other, and one's exponentials run under the other's products.

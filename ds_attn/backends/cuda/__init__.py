@@ -2,13 +2,14 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from ds_attn.backends.cuda import compiler, variants
 from ds_attn.backends.cuda.compiler import cache_folder
-from ds_attn.backends.interface import Inputs, Options
+from ds_attn.backends.interface import Documents, Gradients, Inputs, Options
 
 __all__ = ["backward", "cache_folder", "forward", "precompile", "refusal"]
 
@@ -29,14 +30,20 @@ def refusal(inputs: Inputs, options: Options) -> str | None:
     return _card_refusal(q.get_device()) or _format_refusal(q.dtype, shape[-1])
 
 
-def __getattr__(name: str) -> Any:
-    """`forward` and `backward` come on first use, since only they need the driver's bindings."""
-    if name not in ("forward", "backward"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ds_attn.backends.cuda import passes
+def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Tensor, Tensor]:
+    return _passes().forward(inputs, documents, options)
 
-    function = globals()[name] = getattr(passes, name)
-    return function
+
+def backward(
+    inputs: Inputs,
+    documents: Documents,
+    options: Options,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+) -> Gradients:
+    return _passes().backward(inputs, documents, options, out, lse, dout, dlse)
 
 
 def precompile(dtype: torch.dtype, head_dim: int, options: Options, *, alibi: bool = False) -> list[Path]:
@@ -76,3 +83,11 @@ def _card_refusal(index: int) -> str | None:
     except RuntimeError as error:
         return str(error)
     return None
+
+
+@cache
+def _passes() -> ModuleType:
+    """Imported on first use: machines without a GPU need not have the driver's bindings."""
+    from ds_attn.backends.cuda import passes
+
+    return passes

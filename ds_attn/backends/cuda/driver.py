@@ -12,8 +12,6 @@ from ds_attn.backends.cuda import compiler
 from ds_attn.backends.cuda.variants import SHARED_BYTES, Variant
 from ds_attn.backends.tables import raw_stream
 
-_TAIL_PADDING = bytes(64)  # the size of a struct is a multiple of its tensor maps' alignment
-
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The value of a driver call that succeeded."""
@@ -36,34 +34,29 @@ class Stream:
 
 
 class Gpu:
-    """One card. Driver calls need `with gpu:` on a thread that has no context, or another card's."""
+    """One card. Its driver calls go inside `with gpu:`, since autograd's threads have no context."""
 
     def __init__(self, index: int) -> None:
         self.index = index
         self.device = torch.device("cuda", index)
         self.multiprocessors = torch.cuda.get_device_properties(index).multi_processor_count
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
-        self._context_handle = int(self._context)
         self._functions: dict[Variant, Any] = {}
         self._streams: dict[int, Stream] = {}
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Stream:
+        """Returns torch's current stream."""
+        handle = raw_stream(self.index)
+        stream: Stream | None
+        if torch.cuda.is_current_stream_capturing():
+            stream = Stream(handle, self.device, is_captured=True)
+        elif (stream := self._streams.get(handle)) is None:
+            stream = self._streams[handle] = Stream(handle, self.device, is_captured=False)
         checked(driver.cuCtxPushCurrent(self._context))
+        return stream
 
     def __exit__(self, *_: object) -> None:
         driver.cuCtxPopCurrent()
-
-    def is_current(self) -> bool:
-        return int(driver.cuCtxGetCurrent()[1]) == self._context_handle
-
-    def stream(self) -> Stream:
-        """torch's current stream."""
-        handle = raw_stream(self.index)
-        if torch.cuda.is_current_stream_capturing():
-            return Stream(handle, self.device, is_captured=True)
-        if (stream := self._streams.get(handle)) is None:
-            stream = self._streams[handle] = Stream(handle, self.device, is_captured=False)
-        return stream
 
     def load(self, variants: Sequence[Variant]) -> None:
         if missing := [variant for variant in dict.fromkeys(variants) if variant not in self._functions]:
@@ -86,8 +79,12 @@ def load_function(cubin: bytes, name: str) -> Any:
     return function
 
 
-def launch(function: Any, blocks: int, threads: int, stream: int, *fields: Any) -> None:
-    """`fields` are the buffers that make up the kernel's one parameter."""
-    parameter = ctypes.c_char_p(b"".join((*fields, _TAIL_PADDING)))
-    pointers = ctypes.addressof(parameter)
-    checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, SHARED_BYTES, stream, pointers, 0))
+def launch(
+    function: Any, blocks: int, threads: int, shared_bytes: int, stream: int, *arguments: bytes
+) -> None:
+    pointers = (ctypes.c_char_p * len(arguments))(*arguments)
+    checked(
+        driver.cuLaunchKernel(
+            function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(pointers), 0
+        )
+    )

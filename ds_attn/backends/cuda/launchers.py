@@ -13,7 +13,7 @@ from ds_attn.backends.cuda.fused_plan import opening_items, walks_up
 from ds_attn.backends.cuda.listed_steps import list_steps
 from ds_attn.backends.cuda.plan import Geometry, make_plan
 from ds_attn.backends.cuda.tensor_map import Format
-from ds_attn.backends.cuda.variants import SLAB_ROWS, WARP_ROWS, Variant
+from ds_attn.backends.cuda.variants import SHARED_BYTES, SLAB_ROWS, WARP_ROWS, Variant
 from ds_attn.backends.interface import Documents, Options
 from ds_attn.backends.tables import DeviceTables
 
@@ -60,8 +60,7 @@ class ScheduledKernel:
     ) -> None:
         key = ("cuda plan", gpu, geometry, options.left, options.right, options.layout)
         self._plan = documents.plan(key, lambda: _UploadedPlan(gpu, documents, options, geometry))
-        self._gpu = gpu
-        self._grid = (gpu.function(variant), self._plan.blocks, variant.threads)
+        self._grid = (gpu.function(variant), self._plan.blocks, variant.threads, SHARED_BYTES)
         boxes = ((SLAB_ROWS // geometry.stack, geometry.stack), (variant.step, 1), (WARP_ROWS, 1))
         self._maps = [
             format.maps(*box) for group, box in zip(formats, boxes, strict=True) for format in group
@@ -69,13 +68,9 @@ class ScheduledKernel:
         self._ready_on: driver.Stream | None = None
 
     def launch(self, stream: driver.Stream, call: Call, *addresses: int) -> None:
-        if not self._gpu.is_current():  # asking is quicker than entering
-            with self._gpu:
-                self.launch(stream, call, *addresses)
-            return
         if stream is not self._ready_on:
             self._plan.tables.on_current_stream()
             self._ready_on = None if stream.is_captured else stream
         call.claimed = stream.counter_address
-        tensors = map(getitem, self._maps, addresses)
-        driver.launch(*self._grid, stream.handle, *tensors, self._plan.schedule, call)
+        tensors = b"".join(map(getitem, self._maps, addresses))
+        driver.launch(*self._grid, stream.handle, tensors, self._plan.schedule, bytes(call))

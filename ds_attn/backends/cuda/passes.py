@@ -33,7 +33,8 @@ def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Ten
     if inputs.sinks is not None:
         sinks = inputs.sinks.float().contiguous()
         call.sinks = sinks.data_ptr()
-    prepared.forward(documents).launch(prepared.gpu.stream(), call, q, k, v, out.data_ptr())
+    with prepared.gpu as stream:
+        prepared.forward(documents).launch(stream, call, q, k, v, out.data_ptr())
     return out, lse
 
 
@@ -73,10 +74,10 @@ def backward(
         call.dq_sum.out.data, call.dq_sum.dout.data = o, do
         _workspace = _new_workspace(call.dq_sum, dq, len(documents.row) * keys.shape[-2])
 
-    stream = prepared.gpu.stream()
-    if kernels.queries is not None:
-        kernels.queries.launch(stream, call, q, o, do, k, v, dq.data_ptr())
-    kernels.keys.launch(stream, call, k, v, q, do, dk.data_ptr(), dv.data_ptr())
+    with prepared.gpu as stream:
+        if kernels.queries is not None:
+            kernels.queries.launch(stream, call, q, o, do, k, v, dq.data_ptr())
+        kernels.keys.launch(stream, call, k, v, q, do, dk.data_ptr(), dv.data_ptr())
 
     if kernels.parts > 1:
         dk, dv = (parts.unflatten(-2, (-1, kernels.parts)).sum(-2, dtype=dq.dtype) for parts in (dk, dv))

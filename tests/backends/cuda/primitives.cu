@@ -14,16 +14,8 @@ DEVICE void save(float* to, const Fragment<N>& fragment, int warp) {
   }
 }
 
-struct Arguments {
-  Tensors tensors;
-  Rows rows;
-  float (*results)[SLAB_ROWS * DIM];
-};
-
-extern "C" __global__ void primitives(const __grid_constant__ Arguments arguments) {
-  const Tensors& tensors = arguments.tensors;
-  Rows rows = arguments.rows;
-  const auto results = arguments.results;
+extern "C" __global__ void primitives(const __grid_constant__ Tensors tensors, Rows rows,
+                                      float (*results)[SLAB_ROWS * DIM]) {
   struct Shared {
     Slab a, b[1], staging;
     SharedTile<SLAB_ROWS, PANEL> product[1];

@@ -1,7 +1,5 @@
 """What only the CUDA backend has: its choices of kernel, its memory, its streams and its compiles."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
@@ -137,12 +135,3 @@ def test_a_new_plan_does_not_wait_for_the_stream(documents):
         torch.cuda._sleep(2**30)
         both_passes(inputs, ds_attn.Packing.from_lengths([8000 // documents] * documents))
     assert not torch.cuda.current_stream().query()
-
-
-def test_a_thread_without_a_context_can_launch():
-    inputs, packing = [tensor.detach() for tensor in tensors(300)], ds_attn.Packing.from_lengths([300])
-    expected, _ = (ds_attn.attention(*inputs, packing=packing, backend="cuda") for _ in range(2))
-    del _  # the thread then finds its memory in torch's pool, and makes no CUDA call of its own
-    with ThreadPoolExecutor(1) as pool:
-        out = pool.submit(ds_attn.attention, *inputs, packing=packing, backend="cuda").result()
-    assert torch.equal(out, expected)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ds_attn.backends.cuda import compiler
-from ds_attn.backends.cuda.variants import Features, Variant
+from ds_attn.backends.cuda.variants import SHARED_BYTES, Features, Variant
 
 SOURCE = Path(__file__).with_name("primitives.cu").read_text()
 
@@ -37,12 +37,13 @@ def test_copies_and_products_of_a_documents_last_rows(dim):
         tensor[inside] = matrix[: length - first].random_(-1, 2)
     results = torch.zeros(4, 64, dim, device="cuda")
 
-    stream = driver.gpu_at(0).stream()
-    with driver.gpu_at(0):
+    with driver.gpu_at(0) as stream:
         boxes = zip(tensors, (64, 64, 16), strict=True)
         maps = b"".join(Format.of(tensor).maps(box)[tensor.data_ptr()] for tensor, box in boxes)
-        arguments = maps, struct.pack("5iP", *rows, results.data_ptr())
-        driver.launch(driver.load_function(compiled(dim), "primitives"), 1, 128, stream.handle, *arguments)
+        arguments = maps, struct.pack("5i", *rows), struct.pack("P", results.data_ptr())
+        driver.launch(
+            driver.load_function(compiled(dim), "primitives"), 1, 128, SHARED_BYTES, stream.handle, *arguments
+        )
 
     product = a @ b.T
     wrong = {
