@@ -18,7 +18,7 @@ from ds_attn.models.slots import MadeSpec, MadeTiedSpec, Slot
 from ds_attn.models.transformers import skeleton
 from ds_attn.models.transformers.adapters import add_adapters, choose_targets, plain_name
 from ds_attn.models.transformers.dummy import build_dummy, without_gpu_kernels
-from ds_attn.models.transformers.experts import keep_experts_aligned
+from ds_attn.models.transformers.experts import adapt_experts, find_swiglu_experts
 from ds_attn.models.transformers.fusion import apply_fusions, find_fusions
 from ds_attn.models.transformers.layers import (
     EmbeddingOrHead,
@@ -104,12 +104,12 @@ class TransformersArchitecture(Architecture):
 
     def specs(self) -> list[LayerSpec]:
         with undisturbed():
-            fusions = find_fusions(self._dummy)
+            fusions, swiglu_experts = find_fusions(self._dummy), find_swiglu_experts(self._dummy)
         tensor_plan = self._tensor_plan
 
         def build(make: Any) -> ModelLayer:
             apply_fusions((layer := make()).tree, fusions)
-            keep_experts_aligned(layer.tree)
+            adapt_experts(layer.tree, swiglu_experts)
             layer.tensor_plan = tensor_plan
             return layer
 
