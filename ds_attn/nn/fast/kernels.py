@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ds_attn.nn.fast.launch import Kernel
+
 _TILE = 4096  # elements that a program holds at once, unless a row is longer
 _NORM_PROGRAMS = 512  # each writes its own sum for the weight's gradient, so more cost memory traffic
 _GATE_ROWS, _GATE_COLUMNS = 4, 512
@@ -26,7 +28,7 @@ def _gain(weight, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OFFSET: tl.constex
     return tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
 
 
-@triton.jit(do_not_specialize=["rows"])
+@Kernel
 def _norm(  # type: ignore[no-untyped-def]
     hidden, weight, normed, copy, rows, EPS: tl.constexpr, OFFSET: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -40,7 +42,7 @@ def _norm(  # type: ignore[no-untyped-def]
     tl.store(normed + at, x * inverse * _gain(weight, WIDTH, COLUMNS, OFFSET), inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@Kernel
 def _norm_backward(  # type: ignore[no-untyped-def]
     hidden, weight, d_normed, d_residual, d_hidden, d_weights, rows, EPS: tl.constexpr, OFFSET: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
@@ -66,9 +68,8 @@ def norm(hidden: Tensor, weight: Tensor, eps: float, offset: float, copy: Tensor
     """RMS norm with a gain of `weight + offset`. It also writes `hidden` to `copy`."""
     rows, width, tile_rows, columns = _tiling(hidden)
     normed = hidden.new_empty((rows, width))
-    _norm[(-(-rows // tile_rows),)](
-        hidden, weight, normed, copy, rows, eps, offset, width, tile_rows, columns, num_warps=_warps(columns)
-    )
+    settings = rows, eps, offset, width, tile_rows, columns
+    _norm.launch(-(-rows // tile_rows), (hidden, weight, normed, copy), *settings, warps=_warps(columns))
     return normed
 
 
@@ -80,10 +81,9 @@ def norm_backward(
     steps = _power_of_two(-(-rows // (tile_rows * _NORM_PROGRAMS))) if weight.requires_grad else 1
     programs, d_hidden = -(-rows // (tile_rows * steps)), torch.empty_like(hidden)
     d_weights = hidden.new_empty((programs, width), dtype=torch.float32) if weight.requires_grad else None
-    _norm_backward[(programs,)](
-        hidden, weight, d_normed, d_residual, d_hidden, d_weights, rows, eps, offset, width, tile_rows,
-        columns, steps, num_warps=_warps(columns),
-    )  # fmt: skip
+    tensors = hidden, weight, d_normed, d_residual, d_hidden, d_weights
+    settings = rows, eps, offset, width, tile_rows, columns, steps
+    _norm_backward.launch(programs, tensors, *settings, warps=_warps(columns))
     return d_hidden, None if d_weights is None else d_weights.sum(0)
 
 
@@ -138,27 +138,27 @@ def _angles(table, token, period, HALF: tl.constexpr, COLUMNS: tl.constexpr):  #
     return tl.load(table + token % period * HALF + column, column < HALF, 0.0)
 
 
-@triton.jit(do_not_specialize=["period"])
+@Kernel
 def _heads(  # type: ignore[no-untyped-def]
-    qkv, out, q_weight, k_weight, cosines, sines, period, EPS: tl.constexpr, OFFSET: tl.constexpr,
+    qkv, out, q_weight, k_weight, cosines, sines, rows, EPS: tl.constexpr, OFFSET: tl.constexpr,
     OUT_WIDTH: tl.constexpr, Q: tl.constexpr, K: tl.constexpr, HALF: tl.constexpr, Q_ROWS: tl.constexpr,
     K_ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    cos, sin = _angles(cosines, token, period, HALF, COLUMNS), _angles(sines, token, period, HALF, COLUMNS)
+    cos, sin = _angles(cosines, token, rows, HALF, COLUMNS), _angles(sines, token, rows, HALF, COLUMNS)
     q, q_out = qkv + token * ((Q + 2 * K) * 2 * HALF), out + token * OUT_WIDTH
     _turn(q, q_out, q_weight, cos, sin, EPS, OFFSET, Q, HALF, Q_ROWS, COLUMNS)
     _turn(q + Q * 2 * HALF, q_out + Q * 2 * HALF, k_weight, cos, sin, EPS, OFFSET, K, HALF, K_ROWS, COLUMNS)
 
 
-@triton.jit(do_not_specialize=["period"])
+@Kernel
 def _heads_backward(  # type: ignore[no-untyped-def]
-    dq, dk, dv, d_qkv, qkv, q_weight, k_weight, d_weights, cosines, sines, period, EPS: tl.constexpr,
+    dq, dk, dv, d_qkv, qkv, q_weight, k_weight, d_weights, cosines, sines, rows, EPS: tl.constexpr,
     OFFSET: tl.constexpr, Q: tl.constexpr, K: tl.constexpr, HALF: tl.constexpr, Q_ROWS: tl.constexpr,
     K_ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    cos, sin = _angles(cosines, token, period, HALF, COLUMNS), _angles(sines, token, period, HALF, COLUMNS)
+    cos, sin = _angles(cosines, token, rows, HALF, COLUMNS), _angles(sines, token, rows, HALF, COLUMNS)
     start = token * ((Q + 2 * K) * 2 * HALF)
     _turn_back(
         dq + token * (Q * 2 * HALF), d_qkv, qkv, start, q_weight, d_weights, token * (4 * HALF), cos, sin,
@@ -192,7 +192,7 @@ class Heads:
     ) -> None:
         half = cos.shape[2]
         self._weights = weights or (None, None)
-        self._settings = cos, sin, cos.numel() // half, eps, offset
+        self._tables, self._settings = (cos, sin), (cos.numel() // half, eps, offset)
         self._sizes = (
             heads,
             kv_heads,
@@ -205,19 +205,17 @@ class Heads:
 
     def forward(self, qkv: Tensor, out: Tensor) -> None:
         """Writes the queries and keys to the start of each row of `out`, which may be `qkv`."""
-        _heads[(len(qkv),)](
-            qkv, out, *self._weights, *self._settings, out.shape[1], *self._sizes, num_warps=self._warps
-        )
+        tensors = qkv, out, *self._weights, *self._tables
+        _heads.launch(len(qkv), tensors, *self._settings, out.shape[1], *self._sizes, warps=self._warps)
 
     def backward(self, qkv: Tensor | None, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The gradients of the projection and, in fp32, of the norms' weights. Only norms need `qkv`."""
         batch, seq, heads, dim = dq.shape
         d_qkv = dq.new_empty((batch * seq, (heads + 2 * dk.shape[2]) * dim))
         d_weights = None if qkv is None else dq.new_empty((batch * seq, 2, dim), dtype=torch.float32)
-        _heads_backward[(batch * seq,)](
-            dq.contiguous(), dk.contiguous(), dv.contiguous(), d_qkv, qkv, *self._weights, d_weights,
-            *self._settings, *self._sizes, num_warps=self._warps,
-        )  # fmt: skip
+        given = dq.contiguous(), dk.contiguous(), dv.contiguous()
+        tensors = *given, d_qkv, qkv, *self._weights, d_weights, *self._tables
+        _heads_backward.launch(batch * seq, tensors, *self._settings, *self._sizes, warps=self._warps)
         return d_qkv, [] if d_weights is None else list(d_weights.sum(0).unbind())
 
 
@@ -239,7 +237,7 @@ def _activation(x, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
     return x * share, share + x * d_share
 
 
-@triton.jit(do_not_specialize=["rows"])
+@Kernel
 def _gate(  # type: ignore[no-untyped-def]
     gate_up, out, d_gated, rows, WIDTH: tl.constexpr, KIND: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -264,7 +262,7 @@ def gate(gate_up: Tensor, activation: str, d_gated: Tensor | None = None) -> Ten
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((rows, width if d_gated is None else 2 * width))
     programs = -(-rows // _GATE_ROWS) * -(-width // _GATE_COLUMNS)
-    _gate[(programs,)](gate_up, out, d_gated, rows, width, activation, _GATE_ROWS, _GATE_COLUMNS)
+    _gate.launch(programs, (gate_up, out, d_gated), rows, width, activation, _GATE_ROWS, _GATE_COLUMNS)
     return out
 
 
