@@ -92,6 +92,16 @@ def test_half_precision_is_as_accurate_as_on_the_plain_path(kind, tile_tokens):
     )
 
 
+def test_the_norms_gradients_are_whole_when_a_program_takes_many_tokens(monkeypatch):
+    for module in ("kernels", "heads"):
+        monkeypatch.setattr(f"ds_attn.nn.fast.{module}.SUMMING_PROGRAMS", 2)
+    monkeypatch.setattr("ds_attn.nn.fast.kernels._TILE", 32)
+    with path(False):
+        want = gradients(block("gemma"), micro_batches=1)
+    with path(True):
+        assert update_error(gradients(block("gemma"), micro_batches=1), want) < 1e-5
+
+
 class NarrowRotary(Rotary):
     def frequencies(self, head_dim, length, device):
         return super().frequencies(head_dim // 3, length, device)

@@ -1,6 +1,6 @@
-"""Triton kernels for what lies between a layer's matrix products. They compute in fp32.
+"""Triton kernels for the norms and the gate between a layer's matrix products. They compute in fp32.
 
-Liger's have no second output for the residual, and take a launch each for the heads' norms and rotation.
+Liger's have no second output for the residual.
 Tensors are contiguous. Results have one token a row, but for the gradient of hidden states.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from ds_attn.nn.fast.launch import Kernel
 
 _TILE = 4096  # elements that a program holds at once, unless a row is longer
-_NORM_PROGRAMS = 512  # each writes its own sum for the weight's gradient, so more cost memory traffic
+SUMMING_PROGRAMS = 512  # each writes its own term of a weight's gradient, so more cost memory traffic
 _GATE_ROWS, _GATE_COLUMNS = 4, 512
 
 
@@ -23,9 +23,25 @@ def _tile(first_row, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.
 
 
 @triton.jit
-def _gain(weight, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OFFSET: tl.constexpr):  # type: ignore[no-untyped-def]
+def gain_of(weight, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OFFSET: tl.constexpr):  # type: ignore[no-untyped-def]
     column = tl.arange(0, COLUMNS)[None, :]
     return tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
+
+
+@Kernel
+def _add_up(terms, total, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
+    row, column = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    values = tl.load(terms + row * WIDTH + column[None, :], (row < rows) & (column[None, :] < WIDTH), 0.0)
+    tl.store(total + column, tl.sum(values, 0), column < WIDTH)
+
+
+def add_up(terms: Tensor, dtype: torch.dtype) -> Tensor:
+    """The sum over a first axis of at most `SUMMING_PROGRAMS`. torch would round it in a second kernel."""
+    rows, *shape = terms.shape
+    total, tile_rows = terms.new_empty(shape, dtype=dtype), power_of_two(rows)
+    width, columns = total.numel(), _TILE // tile_rows
+    _add_up.launch(-(-width // columns), (terms, total), rows, width, tile_rows, columns)
+    return total
 
 
 @Kernel
@@ -39,7 +55,7 @@ def _norm(  # type: ignore[no-untyped-def]
         tl.store(copy + at, given, inside)
     x = given.to(tl.float32)
     inverse = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None]
-    tl.store(normed + at, x * inverse * _gain(weight, WIDTH, COLUMNS, OFFSET), inside)
+    tl.store(normed + at, x * inverse * gain_of(weight, WIDTH, COLUMNS, OFFSET), inside)
 
 
 @Kernel
@@ -48,7 +64,7 @@ def _norm_backward(  # type: ignore[no-untyped-def]
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
-    gain, d_gain = _gain(weight, WIDTH, COLUMNS, OFFSET), tl.zeros([ROWS, COLUMNS], tl.float32)
+    gain, d_gain = gain_of(weight, WIDTH, COLUMNS, OFFSET), tl.zeros([ROWS, COLUMNS], tl.float32)
     for step in range(STEPS):
         at, inside = _tile((program * STEPS + step) * ROWS, rows, WIDTH, ROWS, COLUMNS)
         x = tl.load(hidden + at, inside, 0.0).to(tl.float32)
@@ -69,154 +85,22 @@ def norm(hidden: Tensor, weight: Tensor, eps: float, offset: float, copy: Tensor
     rows, width, tile_rows, columns = _tiling(hidden)
     normed = hidden.new_empty((rows, width))
     settings = rows, eps, offset, width, tile_rows, columns
-    _norm.launch(-(-rows // tile_rows), (hidden, weight, normed, copy), *settings, warps=_warps(columns))
+    _norm.launch(-(-rows // tile_rows), (hidden, weight, normed, copy), *settings, warps=warps_for(columns))
     return normed
 
 
 def norm_backward(
     hidden: Tensor, weight: Tensor, eps: float, offset: float, d_normed: Tensor, d_residual: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradient of `hidden` plus `d_residual`, and that of a weight that trains, in fp32."""
+    """The gradient of `hidden` plus `d_residual`, and that of a weight that trains."""
     rows, width, tile_rows, columns = _tiling(hidden)
-    steps = _power_of_two(-(-rows // (tile_rows * _NORM_PROGRAMS))) if weight.requires_grad else 1
+    steps = power_of_two(-(-rows // (tile_rows * SUMMING_PROGRAMS))) if weight.requires_grad else 1
     programs, d_hidden = -(-rows // (tile_rows * steps)), torch.empty_like(hidden)
     d_weights = hidden.new_empty((programs, width), dtype=torch.float32) if weight.requires_grad else None
     tensors = hidden, weight, d_normed, d_residual, d_hidden, d_weights
     settings = rows, eps, offset, width, tile_rows, columns, steps
-    _norm_backward.launch(programs, tensors, *settings, warps=_warps(columns))
-    return d_hidden, None if d_weights is None else d_weights.sum(0)
-
-
-@triton.jit
-def _halves(heads, HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
-    """One token's heads, in the halves that rotary pairs; then the first half's places."""
-    head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    at, inside = head * (2 * HALF) + column, (head < HEADS) & (column < HALF)
-    first, second = tl.load(heads + at, inside, 0.0), tl.load(heads + HALF + at, inside, 0.0)
-    return first.to(tl.float32), second.to(tl.float32), at, inside
-
-
-@triton.jit
-def _turn(  # type: ignore[no-untyped-def]
-    heads, out, weight, cos, sin, EPS: tl.constexpr, OFFSET: tl.constexpr, HEADS: tl.constexpr,
-    HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    x, y, at, inside = _halves(heads, HEADS, HALF, ROWS, COLUMNS)
-    if weight is not None:
-        inverse = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + EPS)[:, None]
-        x *= inverse * _gain(weight, HALF, COLUMNS, OFFSET)
-        y *= inverse * _gain(weight + HALF, HALF, COLUMNS, OFFSET)
-    tl.store(out + at, x * cos - y * sin, inside)
-    tl.store(out + HALF + at, y * cos + x * sin, inside)
-
-
-@triton.jit
-def _turn_back(  # type: ignore[no-untyped-def]
-    d_out, d_heads, qkv, start, weight, d_weights, d_start, cos, sin, EPS: tl.constexpr, OFFSET: tl.constexpr,
-    HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    first, second, at, inside = _halves(d_out, HEADS, HALF, ROWS, COLUMNS)
-    dx, dy = first * cos + second * sin, second * cos - first * sin
-    if weight is not None:
-        x, y, at, inside = _halves(qkv + start, HEADS, HALF, ROWS, COLUMNS)
-        inverse = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + EPS)[:, None]
-        x, y = tl.where(inside, x * inverse, 0.0), tl.where(inside, y * inverse, 0.0)
-        column = tl.arange(0, COLUMNS)
-        tl.store(d_weights + d_start + column, tl.sum(dx * x, 0), column < HALF)
-        tl.store(d_weights + d_start + HALF + column, tl.sum(dy * y, 0), column < HALF)
-        dx *= _gain(weight, HALF, COLUMNS, OFFSET)
-        dy *= _gain(weight + HALF, HALF, COLUMNS, OFFSET)
-        along = (tl.sum(dx * x + dy * y, 1) / (2 * HALF))[:, None]
-        dx, dy = inverse * (dx - x * along), inverse * (dy - y * along)
-    tl.store(d_heads + start + at, dx, inside)
-    tl.store(d_heads + start + HALF + at, dy, inside)
-
-
-@triton.jit
-def _angles(table, token, period, HALF: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
-    column = tl.arange(0, COLUMNS)[None, :]
-    return tl.load(table + token % period * HALF + column, column < HALF, 0.0)
-
-
-@Kernel
-def _heads(  # type: ignore[no-untyped-def]
-    qkv, out, q_weight, k_weight, cosines, sines, rows, EPS: tl.constexpr, OFFSET: tl.constexpr,
-    OUT_WIDTH: tl.constexpr, Q: tl.constexpr, K: tl.constexpr, HALF: tl.constexpr, Q_ROWS: tl.constexpr,
-    K_ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    cos, sin = _angles(cosines, token, rows, HALF, COLUMNS), _angles(sines, token, rows, HALF, COLUMNS)
-    q, q_out = qkv + token * ((Q + 2 * K) * 2 * HALF), out + token * OUT_WIDTH
-    _turn(q, q_out, q_weight, cos, sin, EPS, OFFSET, Q, HALF, Q_ROWS, COLUMNS)
-    _turn(q + Q * 2 * HALF, q_out + Q * 2 * HALF, k_weight, cos, sin, EPS, OFFSET, K, HALF, K_ROWS, COLUMNS)
-
-
-@Kernel
-def _heads_backward(  # type: ignore[no-untyped-def]
-    dq, dk, dv, d_qkv, qkv, q_weight, k_weight, d_weights, cosines, sines, rows, EPS: tl.constexpr,
-    OFFSET: tl.constexpr, Q: tl.constexpr, K: tl.constexpr, HALF: tl.constexpr, Q_ROWS: tl.constexpr,
-    K_ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    cos, sin = _angles(cosines, token, rows, HALF, COLUMNS), _angles(sines, token, rows, HALF, COLUMNS)
-    start = token * ((Q + 2 * K) * 2 * HALF)
-    _turn_back(
-        dq + token * (Q * 2 * HALF), d_qkv, qkv, start, q_weight, d_weights, token * (4 * HALF), cos, sin,
-        EPS, OFFSET, Q, HALF, Q_ROWS, COLUMNS,
-    )  # fmt: skip
-    _turn_back(
-        dk + token * (K * 2 * HALF), d_qkv, qkv, start + Q * 2 * HALF, k_weight, d_weights,
-        token * (4 * HALF) + 2 * HALF, cos, sin, EPS, OFFSET, K, HALF, K_ROWS, COLUMNS,
-    )  # fmt: skip
-    x, y, at, inside = _halves(dv + token * (K * 2 * HALF), K, HALF, K_ROWS, COLUMNS)
-    d_values = d_qkv + start + (Q + K) * 2 * HALF
-    tl.store(d_values + at, x, inside)
-    tl.store(d_values + HALF + at, y, inside)
-
-
-class Heads:
-    """The norms and the rotation of a projection's query and key heads.
-
-    `cos` and `sin` are `[batch or 1, seq, pairs]`. Without `weights`, one for each norm, there are no norms.
-    """
-
-    def __init__(
-        self,
-        heads: int,
-        kv_heads: int,
-        cos: Tensor,
-        sin: Tensor,
-        weights: list[Tensor],
-        eps: float,
-        offset: float,
-    ) -> None:
-        half = cos.shape[2]
-        self._weights = weights or (None, None)
-        self._tables, self._settings = (cos, sin), (cos.numel() // half, eps, offset)
-        self._sizes = (
-            heads,
-            kv_heads,
-            half,
-            _power_of_two(heads),
-            _power_of_two(kv_heads),
-            _power_of_two(half),
-        )
-        self._warps = _warps(heads * 2 * half)
-
-    def forward(self, qkv: Tensor, out: Tensor) -> None:
-        """Writes the queries and keys to the start of each row of `out`, which may be `qkv`."""
-        tensors = qkv, out, *self._weights, *self._tables
-        _heads.launch(len(qkv), tensors, *self._settings, out.shape[1], *self._sizes, warps=self._warps)
-
-    def backward(self, qkv: Tensor | None, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The gradients of the projection and, in fp32, of the norms' weights. Only norms need `qkv`."""
-        batch, seq, heads, dim = dq.shape
-        d_qkv = dq.new_empty((batch * seq, (heads + 2 * dk.shape[2]) * dim))
-        d_weights = None if qkv is None else dq.new_empty((batch * seq, 2, dim), dtype=torch.float32)
-        given = dq.contiguous(), dk.contiguous(), dv.contiguous()
-        tensors = *given, d_qkv, qkv, *self._weights, d_weights, *self._tables
-        _heads_backward.launch(batch * seq, tensors, *self._settings, *self._sizes, warps=self._warps)
-        return d_qkv, [] if d_weights is None else list(d_weights.sum(0).unbind())
+    _norm_backward.launch(programs, tensors, *settings, warps=warps_for(columns))
+    return d_hidden, None if d_weights is None else add_up(d_weights, weight.dtype)
 
 
 @triton.jit
@@ -266,16 +150,16 @@ def gate(gate_up: Tensor, activation: str, d_gated: Tensor | None = None) -> Ten
     return out
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
 def _tiling(hidden: Tensor) -> tuple[int, int, int, int]:
     """The rows and the columns: of the whole, and of a program's tile."""
     width = hidden.shape[-1]
-    columns = _power_of_two(width)
+    columns = power_of_two(width)
     return hidden.numel() // width, width, max(1, _TILE // columns), columns
 
 
-def _warps(row: int) -> int:
+def warps_for(row: int) -> int:
     return 8 if row <= _TILE else 16

@@ -15,11 +15,11 @@ _KEPT = 256
 class Kernel:
     """A decorator like `triton.jit`, for a function whose pointers come first.
 
-    Triton compiles for the values of integers too, but not for one named `rows`, which changes with the batch.
+    Integers named `rows` and `period` change with the batch, so Triton does not compile for their values.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self._function = triton.jit(function, do_not_specialize=["rows"])
+        self._function = triton.jit(function, do_not_specialize=["rows", "period"])
         self._compiled: dict[object, Any] = {}
 
     def launch(self, programs: int, tensors: Sequence[Tensor | None], *settings: Any, warps: int = 4) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ds_attn.nn.attention import Attention
 from ds_attn.nn.fast import kernels
+from ds_attn.nn.fast.heads import Heads
 from ds_attn.nn.fast.node import Backward, Forward, Gradients, TakeEarlier, WrittenOut
 from ds_attn.nn.fast.products import Products
 from ds_attn.nn.mlp import Mlp
@@ -60,7 +61,7 @@ class _BeforeAttention(WrittenOut):
         settings = 0.0, 0.0
         if q_norm is not None and k_norm is not None:
             weights, settings = [q_norm.weight, k_norm.weight], (q_norm.eps, float(q_norm.zero_centered))
-        self.heads = kernels.Heads(*self.counts, cos.contiguous(), sin.contiguous(), weights, *settings)
+        self.heads = Heads(self.counts, (cos.contiguous(), sin.contiguous()), weights, *settings)
         self.has_norms = bool(weights)
         self.parameters = [self.norm[0], *weights, *self.products.parameters]
 
