@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -132,9 +133,9 @@ class Attention(Shardable):
             v = v.contiguous()  # as a view it would keep the unrotated q and k until backward
         return q, k, v
 
-    def call_options(self) -> dict[str, Any]:
+    def call_options(self, device: torch.device | None = None) -> dict[str, Any]:
         """The keyword arguments that this layer gives to `ds_attn.attention`."""
-        options = self._layer.options(next(self.parameters()).device, self.training)
+        options = self._layer.options(device or self.o_proj.weight.device, self.training)
         return options | {"causal": self.causal, "scale": self.scale, "sinks": self.sinks}
 
     def extra_repr(self) -> str:

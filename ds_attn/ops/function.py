@@ -1,6 +1,5 @@
 """`attention`, `explain` and the autograd wrapper."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -47,22 +46,24 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
         arguments = Arguments(q, k, v, **keywords)
         out, lse = traced.attention(*_checked(arguments), arguments.packing, arguments.backend)
     else:
-        out, lse = _attend_eagerly(q, k, v, keywords)
+        call, tensors = checked_call(q, k, v, keywords)
+        out, lse = _apply(call, *tensors)
     if not keywords.get("return_lse"):
         return out
     return out, (lse if q.ndim == 4 else lse[0]).mT.contiguous()
 
 
-def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def checked_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> tuple[Call, tuple[Any, ...]]:
+    """An eager call, and the first fields of its `Inputs`."""
     signature, call = known_calls.look_up(q, k, v, keywords)
     if call is not None:
-        return _apply(call, q, k, v)
+        return call, (q, k, v)
     arguments = Arguments(q, k, v, **keywords)
     inputs, options = _checked(arguments)
     call = prepare(inputs, _contents(arguments), options, arguments.backend)
     if signature is not None and inputs.seed is None:
         known_calls.remember(arguments.packing, signature, call)
-    return _apply(call, *inputs)
+    return call, inputs
 
 
 def _checked(arguments: Arguments) -> tuple[Inputs, Options]:
@@ -87,8 +88,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, Tensor]:
         """`tensors` are the fields of `Inputs`."""
-        ctx.call, inputs, handler = call, Inputs(*tensors), replay.current.handler
-        out, lse = call.forward(inputs) if handler is None else handler(partial(call.forward, inputs))
+        ctx.call = call
+        out, lse = replay.forward(call, Inputs(*tensors))
         ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)
         return out, lse

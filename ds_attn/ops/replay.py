@@ -3,8 +3,12 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from torch import Tensor
+
+from ds_attn.backends.interface import Inputs
+from ds_attn.ops.call import Call
 
 Forward = Callable[[], tuple[Tensor, Tensor]]
 Handler = Callable[[Forward], tuple[Tensor, Tensor]]
@@ -14,14 +18,19 @@ class _Current(threading.local):  # recomputation runs on autograd's thread
     handler: Handler | None = None
 
 
-current = _Current()
+_current = _Current()
+
+
+def forward(call: Call, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    handler = _current.handler
+    return call.forward(inputs) if handler is None else handler(partial(call.forward, inputs))
 
 
 @contextmanager
 def intercept_forward(handler: Handler | None) -> Iterator[None]:
     """On this thread, each eager call takes its output and log-sum-exp from `handler(forward)`."""
-    outer, current.handler = current.handler, handler
+    outer, _current.handler = _current.handler, handler
     try:
         yield
     finally:
-        current.handler = outer
+        _current.handler = outer

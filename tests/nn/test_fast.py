@@ -22,8 +22,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KINDS = {
     "llama": ({}, {}),
     "qwen": ({"qk_norm": True, "qkv_bias": True, "out_bias": True}, {"bias": True, "activation": "gelu"}),
-    "gemma": ({"qk_norm": True, "zero_centered_norm": True}, {"activation": "gelu_tanh"}),
-    "lora": ({"rotary": None}, {"activation": "relu"}),
+    "gemma": ({"qk_norm": True, "zero_centered_norm": True, "sinks": True}, {"activation": "gelu_tanh"}),
+    "lora": ({"rotary": None, "alibi": True}, {"activation": "relu"}),
 }
 
 
@@ -39,10 +39,10 @@ def path(is_fast):
         yield nodes
 
 
-def block(kind, width=24, head_dim=12, tile_tokens=None):
+def block(kind, width=24, head_dim=12, tile_tokens=None, **settings):
     attention, mlp = KINDS[kind]
     layers = torch.nn.Sequential(
-        AttentionLayer(width, 3, 1, head_dim=head_dim, backend="reference", **attention),
+        AttentionLayer(width, 3, 1, head_dim=head_dim, backend="reference", **attention, **settings),
         MlpLayer(width, width + 8, **mlp),
     )
     layers[1].mlp.tile_tokens = tile_tokens
@@ -76,7 +76,7 @@ def test_outputs_and_accumulated_gradients_are_the_plain_path_s(kind, tile_token
         assert update_error(gradients(block(kind, tile_tokens=tile_tokens)), want) < 1e-5
     with path(True) as nodes:
         assert update_error(gradients(block(kind, tile_tokens=tile_tokens)), want) < 1e-5
-    assert nodes.call_count == 6
+    assert nodes.call_count == (6 if kind == "gemma" else 4)
 
 
 @pytest.mark.gpu
@@ -100,6 +100,16 @@ def test_the_norms_gradients_are_whole_when_a_program_takes_many_tokens(monkeypa
         want = gradients(block("gemma"), micro_batches=1)
     with path(True):
         assert update_error(gradients(block("gemma"), micro_batches=1), want) < 1e-5
+
+
+@pytest.mark.parametrize("run", [torch.nn.Module.__call__, ds_attn.checkpoint])
+def test_dropout_draws_the_plain_path_s_mask(run):
+    def found(is_fast):
+        torch.manual_seed(0)
+        with path(is_fast):
+            return gradients(block("llama", dropout=0.5), run=run, micro_batches=1)
+
+    assert update_error(found(True), found(False)) < 1e-5
 
 
 class NarrowRotary(Rotary):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_attn.backends.interface import Inputs
 from ds_attn.nn.attention import Attention
 from ds_attn.nn.fast import kernels
 from ds_attn.nn.fast.heads import Heads
@@ -18,7 +19,8 @@ from ds_attn.nn.fast.products import Products
 from ds_attn.nn.mlp import Mlp
 from ds_attn.nn.norm import RmsNorm
 from ds_attn.nn.positions import positions_of
-from ds_attn.ops import Packing
+from ds_attn.ops import Packing, replay
+from ds_attn.ops.function import checked_call
 
 
 def add_attention(
@@ -32,9 +34,13 @@ def add_attention(
         tables = positions.rotary_tables(attention.rotary, attention.head_dim, torch.float32)
     if 2 * tables[0].shape[2] != attention.head_dim:  # the kernel turns whole heads
         return hidden + attention(norm(hidden), position_ids, packing=packing)
-    q, k, v, residual = _BeforeAttention(norm, attention, *tables)(hidden.contiguous())
-    heads = attention.attend(q, k, v, positions, packing)
-    return _AfterAttention(attention)(residual, heads)[0]
+    before, after = _BeforeAttention(norm, attention, *tables), _AfterAttention(attention)
+    keywords = attention.call_options(hidden.device)
+    if attention.sequence_group is None and keywords["sinks"] is None:
+        keywords["packing"] = positions.packing if packing is None else packing
+        return _WholeAttention(before, keywords, after)(hidden.contiguous())[0]
+    q, k, v, residual = before(hidden.contiguous())  # autograd takes care of what lies between
+    return after(residual, attention.attend(q, k, v, positions, packing))[0]
 
 
 def add_mlp(hidden: Tensor, norm: RmsNorm, mlp: Mlp) -> Tensor:
@@ -122,6 +128,31 @@ class _AfterAttention(WrittenOut):
             )
 
         return Backward([d_outputs[0], d_rows.view(self.shape)], of_parameters)
+
+
+class _WholeAttention(WrittenOut):
+    """Both of those and the call of `attention` between them, as one node."""
+
+    def __init__(self, before: _BeforeAttention, keywords: dict[str, Any], after: _AfterAttention) -> None:
+        self.before, self.keywords, self.after = before, keywords, after
+        self.parameters = before.parameters + after.parameters
+
+    def forward(self, *inputs: Tensor) -> Forward:
+        (q, k, v, residual), of_before, _ = self.before.forward(*inputs)
+        self.call, tensors = checked_call(q, k, v, self.keywords)
+        heads, lse = replay.forward(self.call, Inputs(*tensors))
+        outputs, of_after, finish = self.after.forward(residual, heads)
+        self.ends = len(of_before), len(of_before) + len(of_after)
+        return Forward(outputs, (*of_before, *of_after, heads, lse, *tensors), finish)
+
+    def backward(self, saved: Sequence[Any], *d_outputs: Tensor) -> Backward:
+        first, second = self.ends
+        heads, lse, *tensors = saved[second:]
+        (d_residual, d_heads), of_after = self.after.backward(saved[first:second], *d_outputs)
+        dq, dk, dv, *_ = self.call.backward(Inputs(*tensors), heads, lse, d_heads, None)
+        del d_heads
+        d_hidden, of_before = self.before.backward(saved[:first], dq, dk, dv, d_residual)
+        return Backward(d_hidden, lambda take: (*of_before(take), *of_after(take)))
 
 
 class _WholeMlp(WrittenOut):

@@ -20,7 +20,7 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
-    of_inputs: Gradients
+    of_inputs: Sequence[Tensor]
     of_parameters: Callable[[TakeEarlier], Gradients]  # a schedule may put these off
 
 
