@@ -42,8 +42,8 @@ def serves(hidden: Tensor, norm: nn.Module, body: nn.Module) -> bool:
 def runs_kernels(hidden: Tensor) -> bool:
     if not hidden.is_cuda:
         return False
-    card = hidden.device.index
-    return card == torch.cuda.current_device() and _runs_triton(card)
+    card = hidden.get_device()
+    return card == torch._C._cuda_getDevice() and _runs_triton(card)
 
 
 @functools.cache

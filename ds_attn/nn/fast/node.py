@@ -72,12 +72,13 @@ class _Node(torch.autograd.Function):
             ctx.put_off = of_parameters if ctx.trains else None
             return *of_inputs, *[None] * (len(parameters) + 2)
 
+        accumulators = dict(zip(map(id, parameters), ctx.next_functions[ctx.inputs :], strict=True))
+
         def take_earlier(weight: Tensor) -> Tensor | None:
-            if weight.grad is None:
+            accumulator, earlier = accumulators[id(weight)][0], weight.grad
+            if accumulator is None or earlier is None or not (is_second_call or _will_run(accumulator)):
                 return None
-            accumulator = ctx.next_functions[ctx.inputs + list(map(id, parameters)).index(id(weight))][0]
-            accumulates = accumulator is not None and (is_second_call or _will_run(accumulator))
-            return _take_gradient(weight, accumulator) if accumulates else None
+            return _take_gradient(weight, earlier, accumulator)
 
         return *of_inputs, *of_parameters(take_earlier), None, None
 
@@ -89,14 +90,13 @@ def _will_run(accumulator: Any) -> bool:
         return False
 
 
-def _take_gradient(weight: Tensor, accumulator: Any) -> Tensor | None:
+def _take_gradient(weight: Tensor, earlier: Tensor, accumulator: Any) -> Tensor | None:
     """Take `weight.grad` away, if its sum with a new gradient can go to autograd in the new one's place.
 
     Autograd then stores the sum where it would have added the two, and runs the hooks that come after that.
     One that comes before would see the sum.
     """
-    earlier = weight.grad
-    if earlier is None or not weight.requires_grad or weight._backward_hooks:
+    if not weight.requires_grad or weight._backward_hooks:
         return None
     if earlier.dtype != weight.dtype or earlier.layout != torch.strided or earlier.requires_grad:
         return None

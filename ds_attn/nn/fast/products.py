@@ -1,5 +1,7 @@
 """A linear layer's matrix products, each of which adds its result to what is already there."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,21 +15,23 @@ class Products:
     """
 
     def __init__(self, linear: AdaptableLinear) -> None:
-        self.weight, self.bias, self._scale = linear.weight, linear.bias, linear.adapter_scale
-        self._downs = [getattr(linear, f"lora_A_{name}") for name in linear.adapters]
-        self._ups = [getattr(linear, f"lora_B_{name}") for name in linear.adapters]
-        self._columns = [
-            slice(sum(linear.parts[: parts.start]), sum(linear.parts[: parts.stop]))
-            for parts in linear.adapters.values()
-        ]
-        self.parameters = [self.weight, *([] if self.bias is None else [self.bias]), *self._downs, *self._ups]
+        own: Any = linear._parameters  # a module's attributes cost the host far more
+        self.weight, self.bias, self.scale = own["weight"], own["bias"], linear.adapter_scale
+        self.downs: list[Tensor] = []
+        self.ups: list[Tensor] = []
+        self._columns: list[slice] = []
+        for name, parts in linear.adapters.items():
+            self.downs.append(own[f"lora_A_{name}"])
+            self.ups.append(own[f"lora_B_{name}"])
+            self._columns.append(slice(sum(linear.parts[: parts.start]), sum(linear.parts[: parts.stop])))
+        self.parameters = [self.weight, *([] if self.bias is None else [self.bias]), *self.downs, *self.ups]
 
     def narrow(self, inputs: Tensor) -> Tensor | None:
-        return torch.mm(inputs, self._all_downs().T) if self._downs else None
+        return torch.mm(inputs, self._all_downs().T) if self.downs else None
 
     def kept(self, inputs: Tensor) -> Tensor | None:
         """The inputs, if a parameter's gradient will need them."""
-        return inputs if self.weight.requires_grad or self._downs else None
+        return inputs if self.weight.requires_grad or self.downs else None
 
     def forward(self, inputs: Tensor, narrow: Tensor | None, total: Tensor | None = None) -> Tensor:
         """The layer's output, added to `total` in place if there is one."""
@@ -36,24 +40,24 @@ class Products:
         beta = 1
         if total is None:
             total = inputs.new_empty((len(inputs), len(self.weight)))
-            beta = int(sum(map(len, self._ups)) < len(self.weight))
+            beta = int(sum(map(len, self.ups)) < len(self.weight))
             if beta:  # some parts have no adapter
                 total.zero_()
         if narrow is not None:
             # The thin products go first. They wait for memory, while the wide one reads their sum in passing.
-            for columns, part, up in zip(self._columns, self._by_adapter(narrow), self._ups, strict=True):
-                total[:, columns].addmm_(part, up.T, beta=beta, alpha=self._scale)
+            for columns, part, up in zip(self._columns, self._by_adapter(narrow), self.ups, strict=True):
+                total[:, columns].addmm_(part, up.T, beta=beta, alpha=self.scale)
         total.addmm_(inputs, self.weight.T)
         return total if self.bias is None else total.add_(self.bias)
 
     def input_gradient(self, d_out: Tensor) -> tuple[Tensor, Tensor | None]:
         """The gradients of the inputs and of `narrow`."""
-        if not self._downs:
+        if not self.downs:
             return torch.mm(d_out, self.weight), None
         down = self._all_downs()
         d_narrow = d_out.new_empty((len(d_out), len(down)))
-        for columns, part, up in zip(self._columns, self._by_adapter(d_narrow), self._ups, strict=True):
-            part.addmm_(d_out[:, columns], up, beta=0, alpha=self._scale)
+        for columns, part, up in zip(self._columns, self._by_adapter(d_narrow), self.ups, strict=True):
+            part.addmm_(d_out[:, columns], up, beta=0, alpha=self.scale)
         return torch.mm(d_narrow, down).addmm_(d_out, self.weight), d_narrow
 
     def parameter_gradients(
@@ -71,15 +75,13 @@ class Products:
         if self.bias is not None:
             found.append(d_out.sum(0) if self.bias.requires_grad else None)
         if narrow is not None and d_narrow is not None and inputs is not None:
-            found += torch.mm(d_narrow.T, inputs).split([len(down) for down in self._downs])
-            for columns, part, up in zip(self._columns, self._by_adapter(narrow), self._ups, strict=True):
-                found.append(
-                    torch.empty_like(up).addmm_(d_out[:, columns].T, part, beta=0, alpha=self._scale)
-                )
+            found += torch.mm(d_narrow.T, inputs).split([len(down) for down in self.downs])
+            for columns, part, up in zip(self._columns, self._by_adapter(narrow), self.ups, strict=True):
+                found.append(torch.empty_like(up).addmm_(d_out[:, columns].T, part, beta=0, alpha=self.scale))
         return found
 
     def _all_downs(self) -> Tensor:
-        return self._downs[0] if len(self._downs) == 1 else torch.cat(self._downs)
+        return self.downs[0] if len(self.downs) == 1 else torch.cat(self.downs)
 
     def _by_adapter(self, narrow: Tensor) -> list[Tensor]:
-        return list(narrow.split([len(down) for down in self._downs], 1))
+        return list(narrow.split([len(down) for down in self.downs], 1))
