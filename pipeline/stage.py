@@ -78,6 +78,18 @@ class StageModule(StockModule):
         )
         return not any(map(is_users_hook, hooks))
 
+    def train(self, mode: bool = True) -> "StageModule":
+        """DeepSpeed calls it before every step, and the card would wait while each module's flag is set."""
+        modules: list[Any] = [*self._modules.values()]
+        for module in modules:
+            if module is None:
+                continue
+            if module.training != mode or type(module).train is not nn.Module.train:
+                return super().train(mode)
+            modules += module._modules.values()
+        self.training = mode
+        return self
+
     def point_at(self, chunk: int | None, micro_offset: int) -> None:
         object.__setattr__(self, "current_chunk", chunk)  # a module's own `__setattr__` is slow
         object.__setattr__(self, "micro_offset", micro_offset)

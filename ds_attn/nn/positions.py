@@ -44,7 +44,7 @@ def _tables(positions: Positions, rotary: Rotary, head_dim: int, dtype: torch.dt
     length = int(positions.whole.max()) + 1 if rotary.depends_on_length and positions.whole.numel() else 0
     frequencies, gain = rotary.frequencies(head_dim, length, positions.own.device)
     angles = positions.own.unsqueeze(-1) * frequencies.to(dtype)
-    return angles.cos() * gain, angles.sin() * gain
+    return (angles.cos(), angles.sin()) if gain == 1 else (angles.cos() * gain, angles.sin() * gain)
 
 
 # Training may use what an evaluation left here, so these are never inference tensors.

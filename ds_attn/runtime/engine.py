@@ -22,7 +22,7 @@ from ds_attn.losses.added import collect_losses, total_of
 from ds_attn.parallel.collectives import rank_in, size_of
 from ds_attn.parallel.mesh import Mesh
 from ds_attn.runtime.checkpointing import CheckpointSettings
-from ds_attn.runtime.frozen_rows import has_frozen_rows
+from ds_attn.runtime.frozen_rows import are_any_rows_frozen
 
 
 @dataclass(frozen=True)
@@ -104,8 +104,7 @@ class Engine(ExactEngine):
 
     def around_update(self) -> contextlib.AbstractContextManager[None]:
         self._checkpointing.store.end_step()
-        keeps_rows = any(map(has_frozen_rows, self.module.parameters()))
-        return without_shortcut(self.optimizer) if keeps_rows else contextlib.nullcontext()
+        return without_shortcut(self.optimizer) if are_any_rows_frozen() else contextlib.nullcontext()
 
     def destroy(self) -> None:
         self._checkpointing.retire()

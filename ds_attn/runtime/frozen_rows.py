@@ -38,8 +38,8 @@ def freeze_rows(param: Tensor, rows: Iterable[int] | Tensor | slice) -> None:
     _watch_optimizers()
 
 
-def has_frozen_rows(parameter: Tensor) -> bool:
-    return parameter in _frozen
+def are_any_rows_frozen() -> bool:
+    return len(_frozen) > 0
 
 
 class _Rows:
