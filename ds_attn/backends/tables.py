@@ -19,21 +19,27 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
-def _upload(array: NDArray[np.integer], device: torch.device) -> Tensor:
+def staging(size: int, device: torch.device) -> Tensor:
+    """Bytes on the host from which `DeviceTables` can upload with no further copy."""
+    is_pinned = device.type == "cuda" and size > _ASYNCHRONOUS_BYTES
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+
+
+def _upload(array: NDArray[np.integer] | Tensor, device: torch.device) -> Tensor:
     """Without making the host wait for the stream."""
-    table = torch.from_numpy(array)
-    if array.nbytes > _ASYNCHRONOUS_BYTES:
+    table = array if isinstance(array, Tensor) else torch.from_numpy(array)
+    if table is not array and array.nbytes > _ASYNCHRONOUS_BYTES:
         table = torch.empty_like(table, pin_memory=True)
         table.numpy()[...] = array  # torch's own copy would wake its thread pool, which takes longer
     return table.to(device, non_blocking=True)
 
 
 class DeviceTables:
-    def __init__(self, arrays: Iterable[NDArray[np.integer]], device: torch.device) -> None:
+    def __init__(self, arrays: Iterable[NDArray[np.integer] | Tensor], device: torch.device) -> None:
         self._device = device
         self._streams: set[int] = set()  # that may use the tables; none off the GPU
         if device.type != "cuda":
-            self._tensors = [torch.from_numpy(array) for array in arrays]
+            self._tensors = [torch.as_tensor(array, device=device) for array in arrays]
             return
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError(

@@ -16,7 +16,7 @@ from ds_attn.backends.cuda.tensor_map import ALIGNMENT, Format
 from ds_attn.backends.cuda.tiles import Geometry
 from ds_attn.backends.cuda.variants import SHARED_BYTES, WARP_ROWS, Variant
 from ds_attn.backends.interface import Documents, Options
-from ds_attn.backends.tables import DeviceTables
+from ds_attn.backends.tables import DeviceTables, staging
 
 
 class _Tables(DeviceTables):
@@ -25,12 +25,33 @@ class _Tables(DeviceTables):
     def __init__(self, arrays: Mapping[str, NDArray[np.integer]], gpu: driver.Gpu) -> None:
         sizes = (-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays.values())
         *offsets, size = accumulate(sizes, initial=0)
-        joined = np.empty(size, np.uint8)
+        on_host = staging(size, gpu.device)
+        joined = on_host.numpy()
         for offset, array in zip(offsets, arrays.values(), strict=True):
             joined[offset : offset + array.nbytes] = array.ravel().view(np.uint8)
-        super().__init__([joined], gpu.device)
+        super().__init__([on_host], gpu.device)
         start = self._tensors[0].data_ptr()
         self.addresses = {name: start + offset for name, offset in zip(arrays, offsets, strict=True)}
+
+
+def _upload_with_spans(
+    arrays: dict[str, NDArray[np.integer]], gpu: driver.Gpu, documents: Documents, with_positions: bool
+) -> tuple[list[_Tables], dict[str, int]]:
+    """All kernels share the tables of spans, which travel with the first one's."""
+    if (spans := documents.spans) is None:
+        return [own := _Tables(arrays, gpu)], own.addresses
+    uploads: list[_Tables] = []
+
+    def upload_both() -> _Tables:
+        uploads.append(_Tables(arrays | span_plan.key_tables(spans, with_positions), gpu))
+        return uploads[0]
+
+    first = documents.plan(("cuda spans", gpu, with_positions), upload_both)
+    if uploads:
+        return uploads, first.addresses
+    own = _Tables(arrays, gpu)
+    shared = {name: first.addresses[name] for name in first.addresses.keys() & span_plan.KEY_TABLES}
+    return [first, own], own.addresses | shared
 
 
 class _UploadedPlan:
@@ -48,16 +69,11 @@ class _UploadedPlan:
             arrays["reaches"] = span_plan.reaches(documents, options, run).table()
         items = len(plan.tiles) * geometry.units
         self.blocks = min(most_blocks, items)
-        self._tables = [_Tables(arrays, gpu)]
-        if spans := documents.spans:  # all kernels share these
-            key = ("cuda spans", gpu, geometry.positions)
-            self._tables.append(
-                documents.plan(key, lambda: _Tables(span_plan.key_tables(spans, geometry.positions), gpu))
-            )
+        self._tables, addresses = _upload_with_spans(arrays, gpu, documents, geometry.positions)
         box_tokens, box_heads = geometry.box
         self.schedule = bytes(
             Schedule(
-                **{name: address for tables in self._tables for name, address in tables.addresses.items()},
+                **addresses,
                 tile_count=Divisor.of(len(plan.tiles)),
                 units=geometry.units,
                 items=items,

@@ -10,6 +10,7 @@ from ds_attn.backends.cuda.variants import WARP_ROWS
 from ds_attn.backends.interface import Documents, KeySpans, Options
 from ds_attn.backends.spans import reach_of_tiles
 
+KEY_TABLES = {"spans", "positions"}
 _NEVER = 2**30  # where a span that is empty begins; it ends at zero
 _OVERHANG = 256  # more tokens than a tile or a step has
 
