@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -53,15 +53,17 @@ class Prepared:
             trees=is_trees(documents),
             bias_bytes=0 if inputs.bias is None else inputs.bias.itemsize,
         )
-        self._constants = self._constant_call()
+        self._constants = _constant_call(*formats, options._replace(layout=None), inputs.bias is not None)
         self._out = Format.contiguous(*self._q[:3], self._v.dim)
         self._forward: list[tuple[ScheduledKernel, int]] = []
         self._backward: dict[object, BackwardKernels | None] = {}
         self.gpu = driver.gpu_at(inputs.q.get_device())
         lse_shape = (documents.batch, self._q.heads, documents.q_len)
         self.new_out = self._result_allocator(self._out)
-        self.new_lse = self._allocator(lse_shape, torch.float32)
-        self.new_statistics = self._allocator((2 if inputs.bias is None else 3, *lse_shape), torch.float32)
+        self.new_lse = _allocator(lse_shape, torch.float32, self.gpu.device)
+        self.new_statistics = _allocator(
+            (2 if inputs.bias is None else 3, *lse_shape), torch.float32, self.gpu.device
+        )
         self.is_empty = self._q.heads == 0 or not documents.q_length @ documents.k_length
         # Whether the kernels can take the call as it is.
         self.is_regular = (
@@ -157,26 +159,29 @@ class Prepared:
         geometry = Geometry.of(variant, self._q.heads, self._k.heads, parts)
         return ScheduledKernel(self.gpu, variant, documents, self._options, geometry, formats)
 
-    def _allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Allocator:
-        """For contiguous tensors. With strides given, torch takes a third less time."""
-        strides = tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1]
-        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.gpu.device)
-
     def _result_allocator(self, result: Format) -> Allocator:
-        return self._allocator(result[0 if self._has_batch_axis else 1 : 4], self._dtype)
+        return _allocator(result[0 if self._has_batch_axis else 1 : 4], self._dtype, self.gpu.device)
 
-    def _constant_call(self) -> bytes:
-        options = self._options
-        logits_per_nat = 1.0 if self._features.bias_bytes else math.log2(math.e)  # csrc/attention/logits.cuh
-        call = Call(
-            heads=self._q.heads,
-            group=Divisor.of(self._q.heads // self._k.heads),
-            q_len=self._q.tokens,
-            out_chunks=self._v.dim * ITEM_BYTES // ALIGNMENT,
-            drop_below=int(options.dropout_p * 2**32),
-            keep_scale=1 / (1 - options.dropout_p),
-            scale=options.scale,
-            tanh_scale=options.scale / (options.softcap or 1.0),
-            unit=(options.softcap or options.scale) * logits_per_nat,
-        )
-        return bytes(call)
+
+@lru_cache(maxsize=256)
+def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Allocator:
+    """For contiguous tensors. With strides given, torch takes a third less time."""
+    strides = tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1]
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
+@lru_cache(maxsize=256)
+def _constant_call(q: Format, k: Format, v: Format, options: Options, has_bias: bool) -> bytes:
+    logits_per_nat = 1.0 if has_bias else math.log2(math.e)  # csrc/attention/logits.cuh
+    call = Call(
+        heads=q.heads,
+        group=Divisor.of(q.heads // k.heads),
+        q_len=q.tokens,
+        out_chunks=v.dim * ITEM_BYTES // ALIGNMENT,
+        drop_below=int(options.dropout_p * 2**32),
+        keep_scale=1 / (1 - options.dropout_p),
+        scale=options.scale,
+        tanh_scale=options.scale / (options.softcap or 1.0),
+        unit=(options.softcap or options.scale) * logits_per_nat,
+    )
+    return bytes(call)

@@ -46,9 +46,11 @@ class Format(NamedTuple):
         return cls(batch, tokens, heads, dim, batch_stride, token_stride, head_stride, dim_stride)
 
     @classmethod
+    @lru_cache(maxsize=1024)
     def contiguous(cls, *shape: int) -> "Format":
         return cls(*shape, *(math.prod(shape[axis:]) for axis in range(1, 5)))
 
+    @lru_cache(maxsize=1024)  # noqa: B019 (a format is a few integers)
     def is_addressable(self) -> bool:
         strides = (self.token_stride, self.head_stride)
         return (
@@ -59,7 +61,7 @@ class Format(NamedTuple):
             and self.batch_stride // self.token_stride * (self.batch - 1) + self.tokens < _LONGEST_AXIS
         )
 
-    @lru_cache(maxsize=1024)  # noqa: B019 (a format is a few integers)
+    @lru_cache(maxsize=1024)  # noqa: B019
     def maps(self, tokens: int, heads: int = 1) -> "Maps":
         """For copies of so many tokens and heads at a time."""
         last = sum((size - 1) * stride for size, stride in zip(self[:4], self[4:], strict=True))

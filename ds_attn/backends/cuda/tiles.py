@@ -3,6 +3,7 @@ over the units themselves (csrc/attention/scheduler.cuh)."""
 
 import math
 import operator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class Geometry(NamedTuple):
     step: int = 0  # if the host says which steps are hidden
 
     @classmethod
+    @cache
     def of(cls, variant: Variant, heads: int, kv_heads: int, parts: int = 1) -> "Geometry":
         """`parts` is the number of units that share a key head, if rows are keys."""
         features, group = variant.features, heads // kv_heads
