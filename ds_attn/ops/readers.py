@@ -91,15 +91,17 @@ def _from_position_ids(name: str, array: NDArray[Any]) -> Runs:
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
     _check_axes(name, array, (1, 2))
     positions = np.atleast_2d(array)
-    # Padding is cut into runs like everything else, and those runs are dropped.
-    starts_run = np.ones(positions.shape, bool)
-    starts_run[:, 1:] = (np.diff(positions) != 1) | (positions[:, :-1] < 0)
-    start = np.flatnonzero(starts_run)
-    first_position = positions.ravel()[start]
-    if (first_position < -1).any():
+    flat, starts_run = positions.ravel(), np.empty(positions.shape, bool)
+    np.not_equal(flat[1:], flat[:-1] + 1, out=starts_run.ravel()[1:])
+    starts_run[:, :1] = True
+    start = starts_run.ravel().nonzero()[0]
+    first_position = flat[start]
+    length = np.concatenate([start[1:], [len(flat)]]) - start
+    if first_position.min(initial=0) < 0:
         refuse_entries(name, array, array < -1, "it must be at least 0, or -1 for padding")
-    length, real = np.concatenate([start[1:], [positions.size]]) - start, first_position >= 0
-    return Runs(name, start[real], length[real], (positions.shape[0], positions.shape[1]))
+        start, length = start + (first_position < 0), length - (first_position < 0)  # -1 can only start a run
+        start, length = start[length > 0], length[length > 0]
+    return Runs(name, start, length, (positions.shape[0], positions.shape[1]))
 
 
 def _from_padding_mask(name: str, array: NDArray[Any]) -> Runs:

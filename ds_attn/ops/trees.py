@@ -1,5 +1,6 @@
 """Reads trees from their tokens' positions, which are listed depth first."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,11 @@ def _subtrees(runs: Runs, first_depth: Integers, shape: tuple[int, ...]) -> KeyS
     """Each token's span: from itself to the end of its subtree."""
     column = runs.start % shape[1]
     end = _subtree_ends(first_depth, runs.length, (column + runs.length).astype(np.int32))
+    if len(end) == shape[0] * shape[1]:  # no padding
+        columns = _columns(shape)
+        depths = columns + (first_depth - column).astype(np.int32).repeat(runs.length).reshape(shape)
+        return KeySpans(columns, end.reshape(shape), depths)
     arrays = _ranges(column, runs.length, np.int32), end, _ranges(first_depth, runs.length, np.int32)
-    if len(end) == shape[0] * shape[1]:
-        return KeySpans(*(array.reshape(shape) for array in arrays))
     edges = np.column_stack([runs.start, runs.start + runs.length]).ravel()
     stretches = np.diff(edges, prepend=0, append=shape[0] * shape[1])  # of padding and of tokens, in turns
     is_token = np.repeat(np.arange(len(stretches)) % 2 == 1, stretches)
@@ -48,6 +51,11 @@ def _subtrees(runs: Runs, first_depth: Integers, shape: tuple[int, ...]) -> KeyS
     for whole, array in zip(padded, arrays, strict=True):
         whole[is_token] = array
     return KeySpans(*padded.reshape(3, *shape))
+
+
+@lru_cache(maxsize=4)
+def _columns(shape: tuple[int, ...]) -> NDArray[np.int32]:
+    return np.tile(np.arange(shape[1], dtype=np.int32), (shape[0], 1))
 
 
 def _subtree_ends(first_depth: Integers, length: Integers, run_end: NDArray[np.int32]) -> NDArray[np.int32]:
