@@ -24,13 +24,15 @@ def reach_of_tiles(
     spans = documents.spans
     assert spans is not None
     row_start = row * documents.k_len
-    last_key = row_start + stop - 1
-    bounds = np.empty(2 * len(start), np.int64)
-    bounds[::2], bounds[1::2] = row_start + start, last_key
+    first_key, last_key = row_start + start, row_start + stop - 1
+    adjoin = len(start) > 0 and bool((first_key[1:] == last_key[:-1] + 1).all())
 
     def over_tiles(reduction: np.ufunc, per_key: NDArray[np.int32]) -> Integers:
-        # `reduceat` takes no bound past the end, so last keys join later. Odd stretches lie between tiles.
         keys = per_key.ravel()
+        if adjoin:
+            return reduction.reduceat(keys[: last_key[-1] + 1], first_key).astype(np.int64)
+        # `reduceat` takes no bound past the end, so last keys join later. Odd stretches lie between tiles.
+        bounds = np.column_stack([first_key, last_key]).ravel()
         return reduction(reduction.reduceat(keys, bounds)[::2], keys[last_key], dtype=np.int64)
 
     all_end = over_tiles(np.minimum, spans.end)

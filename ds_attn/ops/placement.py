@@ -99,6 +99,10 @@ class Sequences(Contents):
             row = np.zeros(len(q.start), np.int64)
             documents = Documents(1, q_len, k_len, row, q.start, q.length, k.start, k.length)
             return Placement(documents, False, q.order, k.order)
+        if self.queries is self.keys and q.shape is not None and q.shape[1] == q_len:  # each lies in a row
+            row, start = np.divmod(q.start, max(q_len, 1))
+            documents = Documents(batch, q_len, k_len, row, start, q.length, start, q.length)
+            return Placement(documents, False, q.order, q.order)
         row = np.where(q.length > 0, q.start // max(q_len, 1), k.start // max(k_len, 1))
         row = np.minimum(row, max(batch - 1, 0))
         q_start = np.where(q.length > 0, q.start - row * q_len, 0)
