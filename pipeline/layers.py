@@ -121,7 +121,7 @@ class AttentionLayer(nn.Module):
             spans["packing"] = packing_of_spans(rest[1], rest[2], hidden, self.attention.sequence_group)
         position_ids = rest[0] if rest else None
         if self.post_norm is None and fast.serves(hidden, self.norm, self.attention):
-            from ds_attn.nn.fast.layers import add_attention  # it needs Triton
+            from ds_attn.nn.fast.attention import add_attention  # it needs Triton
 
             total = add_attention(hidden, self.norm, self.attention, position_ids, spans.get("packing"))
             return _pack(inputs, total, *rest)
@@ -153,7 +153,7 @@ class MlpLayer(nn.Module):
     def forward(self, inputs: Activations) -> Activations:
         hidden, *rest = _unpack(inputs)
         if self.post_norm is None and fast.serves(hidden, self.norm, self.mlp):
-            from ds_attn.nn.fast.layers import add_mlp  # it needs Triton
+            from ds_attn.nn.fast.mlp import add_mlp  # it needs Triton
 
             return _pack(inputs, add_mlp(hidden, self.norm, self.mlp), *rest)
         if tile_tokens := getattr(self.mlp, "tile_tokens", None):

@@ -22,6 +22,10 @@ class RmsNorm(Shardable):
         self.zero_centered = zero_centered
         self.weight = nn.Parameter(torch.zeros(size) if zero_centered else torch.ones(size))
 
+    def kernel_arguments(self) -> tuple[Tensor, float, float]:
+        """The weight, epsilon, and what the gain adds to the weight."""
+        return self.weight, self.eps, float(self.zero_centered)
+
     def forward(self, hidden: Tensor) -> Tensor:
         weight = sum_gradient(self.weight, self.tensor_group)
         return fused.rms_norm(hidden, weight, self.eps, self.zero_centered)

@@ -23,7 +23,8 @@ KINDS = {
     "llama": ({}, {}),
     "qwen": ({"qk_norm": True, "qkv_bias": True, "out_bias": True}, {"bias": True, "activation": "gelu"}),
     "gemma": ({"qk_norm": True, "zero_centered_norm": True, "sinks": True}, {"activation": "gelu_tanh"}),
-    "lora": ({"rotary": None, "alibi": True}, {"activation": "relu"}),
+    "lora": ({"rotary": None, "alibi": True}, {"activation": "silu"}),
+    "uneven lora": ({}, {"activation": "relu"}),
 }
 
 
@@ -46,11 +47,12 @@ def block(kind, width=24, head_dim=12, tile_tokens=None, **settings):
         MlpLayer(width, width + 8, **mlp),
     )
     layers[1].mlp.tile_tokens = tile_tokens
-    if kind == "lora":
+    if kind.endswith("lora"):
         layers.requires_grad_(False)
         for linear in (module for module in layers.modules() if isinstance(module, AdaptableLinear)):
-            for part in {0, len(linear.parts) - 1}:  # none for the keys
-                linear.add_adapter(f"part{part}", range(part, part + 1), 8, 0.5, 0.0)
+            for part in sorted({0, len(linear.parts) - 1}):  # none for the keys
+                rank = 8 + 4 * part * (kind == "uneven lora")
+                linear.add_adapter(f"part{part}", range(part, part + 1), rank, 0.5, 0.0)
     return seed_weights(layers).to(DEVICE)
 
 
@@ -90,6 +92,18 @@ def test_half_precision_is_as_accurate_as_on_the_plain_path(kind, tile_tokens):
     assert update_error(found(True, torch.bfloat16), want) <= 2 * update_error(
         found(False, torch.bfloat16), want
     )
+
+
+def test_adapters_in_the_gate_s_kernel_span_many_tiles(monkeypatch):
+    from ds_attn.nn.fast import adapted_gate
+
+    for name in ("_FORWARD", "_BACKWARD"):
+        monkeypatch.setattr(adapted_gate, name, adapted_gate._Tiling(16, 16, 2, 1, 4))
+    with path(False):
+        want = gradients(block("lora", width=32), length=19, micro_batches=1)
+    with path(True), mock.patch.object(adapted_gate, "add_up", side_effect=adapted_gate.add_up) as sums:
+        assert update_error(gradients(block("lora", width=32), length=19, micro_batches=1), want) < 1e-5
+    assert [len(call.args[0]) for call in sums.call_args_list] == [2, 2, 3]
 
 
 def test_the_norms_gradients_are_whole_when_a_program_takes_many_tokens(monkeypatch):

@@ -29,17 +29,17 @@ def gain_of(weight, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, OFFSET: tl.const
 
 
 @Kernel
-def _add_up(terms, total, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
-    row, column = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    values = tl.load(terms + row * WIDTH + column[None, :], (row < rows) & (column[None, :] < WIDTH), 0.0)
-    tl.store(total + column, tl.sum(values, 0), column < WIDTH)
+def _add_up(terms, total, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
+    row, column = tl.arange(0, ROWS)[:, None].to(tl.int64), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    values = tl.load(terms + row * width + column[None, :], (row < rows) & (column[None, :] < width), 0.0)
+    tl.store(total + column, tl.sum(values.to(tl.float32), 0), column < width)
 
 
 def add_up(terms: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum over a first axis of at most `SUMMING_PROGRAMS`. torch would round it in a second kernel."""
     rows, *shape = terms.shape
     total, tile_rows = terms.new_empty(shape, dtype=dtype), power_of_two(rows)
-    width, columns = total.numel(), _TILE // tile_rows
+    width, columns = total.numel(), max(_TILE // tile_rows, 1)
     _add_up.launch(-(-width // columns), (terms, total), rows, width, tile_rows, columns)
     return total
 
@@ -104,7 +104,7 @@ def norm_backward(
 
 
 @triton.jit
-def _activation(x, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
+def activation_of(x, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
     """Each is `x` times a share. Returns the value and the slope."""
     if KIND == "silu":
         share = tl.sigmoid(x)
@@ -131,7 +131,7 @@ def _gate(  # type: ignore[no-untyped-def]
     row = program // across * ROWS + tl.arange(0, ROWS)[:, None]
     column = program % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     at, inside = row * (2 * WIDTH) + column, (row < rows) & (column < WIDTH)
-    value, slope = _activation(tl.load(gate_up + at, inside, 0.0).to(tl.float32), KIND)
+    value, slope = activation_of(tl.load(gate_up + at, inside, 0.0).to(tl.float32), KIND)
     up = tl.load(gate_up + WIDTH + at, inside, 0.0).to(tl.float32)
     if d_gated is None:
         tl.store(out + row * WIDTH + column, value * up, inside)
@@ -148,6 +148,10 @@ def gate(gate_up: Tensor, activation: str, d_gated: Tensor | None = None) -> Ten
     programs = -(-rows // _GATE_ROWS) * -(-width // _GATE_COLUMNS)
     _gate.launch(programs, (gate_up, out, d_gated), rows, width, activation, _GATE_ROWS, _GATE_COLUMNS)
     return out
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1, tensor.shape[-1])
 
 
 def power_of_two(least: int) -> int:

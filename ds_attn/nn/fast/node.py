@@ -16,7 +16,7 @@ class Forward(NamedTuple):
     outputs: tuple[Tensor, ...]
     saved: Sequence[Tensor | None]
     # Completes the outputs, through their `.data`. A recomputation that has all it needs ends before it.
-    finish: Callable[[], object] | None = None
+    finish: Callable[[], object] = lambda: None
 
 
 class Backward(NamedTuple):
@@ -39,9 +39,8 @@ class WrittenOut(ABC):
         unfinished: list[Callable[[], object]] = []
         # Function.apply adds only work for torch.func's transforms, under which the plain path runs.
         outputs = super(torch.autograd.Function, _Node).apply(*inputs, *self.parameters, self, unfinished)  # type: ignore[misc]
-        if unfinished:
-            with torch.no_grad():
-                unfinished[0]()
+        with torch.no_grad():
+            unfinished[0]()
         return outputs
 
 
@@ -55,8 +54,7 @@ class _Node(torch.autograd.Function):
         outputs, saved, finish = passes.forward(*tensors[: ctx.inputs])
         ctx.trains = any(ctx.needs_input_grad[ctx.inputs :])
         ctx.save_for_backward(*saved, *passes.parameters)  # so that autograd notices if a parameter changes
-        if finish is not None:
-            unfinished.append(finish)
+        unfinished.append(finish)
         return outputs
 
     @staticmethod

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_attn.nn.fast.node import TakeEarlier
 from ds_attn.nn.linear import AdaptableLinear
 
 
@@ -19,11 +20,11 @@ class Products:
         self.weight, self.bias, self.scale = own["weight"], own["bias"], linear.adapter_scale
         self.downs: list[Tensor] = []
         self.ups: list[Tensor] = []
-        self._columns: list[slice] = []
+        self.columns: list[slice] = []
         for name, parts in linear.adapters.items():
             self.downs.append(own[f"lora_A_{name}"])
             self.ups.append(own[f"lora_B_{name}"])
-            self._columns.append(slice(sum(linear.parts[: parts.start]), sum(linear.parts[: parts.stop])))
+            self.columns.append(slice(sum(linear.parts[: parts.start]), sum(linear.parts[: parts.stop])))
         self.parameters = [self.weight, *([] if self.bias is None else [self.bias]), *self.downs, *self.ups]
 
     def narrow(self, inputs: Tensor) -> Tensor | None:
@@ -45,40 +46,46 @@ class Products:
                 total.zero_()
         if narrow is not None:
             # The thin products go first. They wait for memory, while the wide one reads their sum in passing.
-            for columns, part, up in zip(self._columns, self._by_adapter(narrow), self.ups, strict=True):
+            for columns, part, up in zip(self.columns, self._by_adapter(narrow), self.ups, strict=True):
                 total[:, columns].addmm_(part, up.T, beta=beta, alpha=self.scale)
         total.addmm_(inputs, self.weight.T)
         return total if self.bias is None else total.add_(self.bias)
 
-    def input_gradient(self, d_out: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The gradients of the inputs and of `narrow`."""
+    def narrow_gradient(self, d_out: Tensor) -> Tensor:
+        d_narrow = d_out.new_empty((len(d_out), sum(map(len, self.downs))))
+        for columns, part, up in zip(self.columns, self._by_adapter(d_narrow), self.ups, strict=True):
+            part.addmm_(d_out[:, columns], up, beta=0, alpha=self.scale)
+        return d_narrow
+
+    def input_gradient(self, d_out: Tensor, d_narrow: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The gradients of the inputs and, unless the caller has it already, of `narrow`."""
         if not self.downs:
             return torch.mm(d_out, self.weight), None
-        down = self._all_downs()
-        d_narrow = d_out.new_empty((len(d_out), len(down)))
-        for columns, part, up in zip(self._columns, self._by_adapter(d_narrow), self.ups, strict=True):
-            part.addmm_(d_out[:, columns], up, beta=0, alpha=self.scale)
-        return torch.mm(d_narrow, down).addmm_(d_out, self.weight), d_narrow
+        d_narrow = self.narrow_gradient(d_out) if d_narrow is None else d_narrow
+        return torch.mm(d_narrow, self._all_downs()).addmm_(d_out, self.weight), d_narrow
 
     def parameter_gradients(
-        self,
-        d_out: Tensor,
-        inputs: Tensor | None,
-        narrow: Tensor | None,
-        d_narrow: Tensor | None,
-        earlier: Tensor | None,
+        self, d_out: Tensor, inputs: Any, narrow: Any, d_narrow: Any, take: TakeEarlier
     ) -> list[Tensor | None]:
-        """In the order of `parameters`. The weight's is added to `earlier` in place, if there is one."""
+        """In the order of `parameters`. The weight's is added in place to an earlier one that it can take."""
         found: list[Tensor | None] = [None]
         if self.weight.requires_grad and inputs is not None:
+            earlier = take(self.weight)
             found[0] = torch.mm(d_out.T, inputs) if earlier is None else earlier.addmm_(d_out.T, inputs)
         if self.bias is not None:
             found.append(d_out.sum(0) if self.bias.requires_grad else None)
-        if narrow is not None and d_narrow is not None and inputs is not None:
-            found += torch.mm(d_narrow.T, inputs).split([len(down) for down in self.downs])
-            for columns, part, up in zip(self._columns, self._by_adapter(narrow), self.ups, strict=True):
-                found.append(torch.empty_like(up).addmm_(d_out[:, columns].T, part, beta=0, alpha=self.scale))
+        if self.downs:
+            found += [*self.down_gradients(d_narrow, inputs), *self.up_gradients(d_out, narrow)]
         return found
+
+    def down_gradients(self, d_narrow: Tensor, inputs: Tensor) -> list[Tensor]:
+        return torch.mm(d_narrow.T, inputs).split_with_sizes([len(down) for down in self.downs])
+
+    def up_gradients(self, d_out: Tensor, narrow: Tensor) -> list[Tensor]:
+        return [
+            torch.empty_like(up).addmm_(d_out[:, columns].T, part, beta=0, alpha=self.scale)
+            for columns, part, up in zip(self.columns, self._by_adapter(narrow), self.ups, strict=True)
+        ]
 
     def _all_downs(self) -> Tensor:
         return self.downs[0] if len(self.downs) == 1 else torch.cat(self.downs)

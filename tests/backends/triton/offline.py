@@ -1,5 +1,6 @@
 """Compile the kernels of a call for any card, with no GPU, in a process without the interpreter."""
 
+import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
@@ -37,6 +38,16 @@ def compile_call(
     spans = KeySpans(tokens, np.full_like(tokens, length), tokens) if tree else None
     documents = Documents(1, length, length, zero, zero, lengths, zero, lengths, spans)
 
+    with compiling_for(card) as kernels:
+        launch.card_of.cache_clear()
+        out, lse = launch.forward(inputs, documents, options)
+        launch.backward(inputs, documents, options, out, lse, out, lse if every_option else None)
+    return kernels
+
+
+@contextlib.contextmanager
+def compiling_for(card):
+    """Yields a list, to which each launch adds its compiled kernel in place of running it."""
     kernels = []
 
     def compile_only(function, grid):
@@ -55,10 +66,7 @@ def compile_call(
         mock.patch.object(triton.JITFunction, "__getitem__", compile_only),
         mock.patch("torch.cuda.get_device_capability", lambda device: divmod(90 if is_amd else card, 10)),
     ):
-        launch.card_of.cache_clear()
-        out, lse = launch.forward(inputs, documents, options)
-        launch.backward(inputs, documents, options, out, lse, out, lse if every_option else None)
-    return kernels
+        yield kernels
 
 
 def resources(kernel):

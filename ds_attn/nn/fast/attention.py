@@ -1,4 +1,4 @@
-"""`hidden + attention(norm(hidden))` and `hidden + mlp(norm(hidden))`, for modules that `serves` has passed.
+"""`hidden + attention(norm(hidden))`, for modules that `serves` has passed.
 
 The norm's kernel also copies `hidden`, and the last product adds itself to that copy. Going back, the norm's
 kernel adds the residual's gradient.
@@ -16,7 +16,6 @@ from ds_attn.nn.fast import kernels
 from ds_attn.nn.fast.heads import Heads
 from ds_attn.nn.fast.node import Backward, Forward, Gradients, TakeEarlier, WrittenOut
 from ds_attn.nn.fast.products import Products
-from ds_attn.nn.mlp import Mlp
 from ds_attn.nn.norm import RmsNorm
 from ds_attn.nn.positions import positions_of
 from ds_attn.ops import Packing, replay
@@ -43,24 +42,11 @@ def add_attention(
     return after(residual, attention.attend(q, k, v, positions, packing))[0]
 
 
-def add_mlp(hidden: Tensor, norm: RmsNorm, mlp: Mlp) -> Tensor:
-    is_long = mlp.tile_tokens is not None and hidden.shape[0] * hidden.shape[1] > mlp.tile_tokens
-    return (_TiledMlp if is_long else _WholeMlp)(norm, mlp)(hidden.contiguous())[0]
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1, tensor.shape[-1])
-
-
-def _norm_arguments(norm: RmsNorm) -> tuple[Tensor, float, float]:
-    return norm.weight, norm.eps, float(norm.zero_centered)
-
-
 class _BeforeAttention(WrittenOut):
     """From hidden states to queries, keys, values and a copy of the hidden states."""
 
     def __init__(self, norm: RmsNorm, attention: Attention, cos: Tensor, sin: Tensor) -> None:
-        self.norm, self.products = _norm_arguments(norm), Products(attention.qkv_proj)
+        self.norm, self.products = norm.kernel_arguments(), Products(attention.qkv_proj)
         self.counts, self.head_dim = (attention.num_heads, attention.num_kv_heads), attention.head_dim
         q_norm, k_norm = attention.q_norm, attention.k_norm
         weights: list[Tensor] = []
@@ -96,9 +82,7 @@ class _BeforeAttention(WrittenOut):
         d_hidden, d_weight = kernels.norm_backward(hidden, *self.norm, d_normed, d_residual.contiguous())
 
         def of_parameters(take: TakeEarlier) -> Gradients:
-            found = self.products.parameter_gradients(
-                d_qkv, normed, narrow, d_narrow, take(self.products.weight)
-            )
+            found = self.products.parameter_gradients(d_qkv, normed, narrow, d_narrow, take)
             return d_weight, *d_head_weights, *found
 
         return Backward([d_hidden], of_parameters)
@@ -116,16 +100,16 @@ class _AfterAttention(WrittenOut):
         self.shape, rows = heads.shape, heads.reshape(residual.shape[:2].numel(), -1)
         narrow, total = self.products.narrow(rows), residual.data
         saved = self.products.kept(rows), narrow
-        return Forward((total,), saved, lambda: self.products.forward(rows, narrow, _rows(total.data)))
+        return Forward(
+            (total,), saved, lambda: self.products.forward(rows, narrow, kernels.as_rows(total.data))
+        )
 
     def backward(self, saved: Sequence[Any], *d_outputs: Tensor) -> Backward:
-        (rows, narrow), d_out = saved, _rows(d_outputs[0])
+        (rows, narrow), d_out = saved, kernels.as_rows(d_outputs[0])
         d_rows, d_narrow = self.products.input_gradient(d_out)
 
         def of_parameters(take: TakeEarlier) -> Gradients:
-            return self.products.parameter_gradients(
-                d_out, rows, narrow, d_narrow, take(self.products.weight)
-            )
+            return self.products.parameter_gradients(d_out, rows, narrow, d_narrow, take)
 
         return Backward([d_outputs[0], d_rows.view(self.shape)], of_parameters)
 
@@ -153,82 +137,3 @@ class _WholeAttention(WrittenOut):
         del d_heads
         d_hidden, of_before = self.before.backward(saved[:first], dq, dk, dv, d_residual)
         return Backward(d_hidden, lambda take: (*of_before(take), *of_after(take)))
-
-
-class _WholeMlp(WrittenOut):
-    def __init__(self, norm: RmsNorm, mlp: Mlp) -> None:
-        self.norm, self.activation, self.tile_tokens = _norm_arguments(norm), mlp.activation, mlp.tile_tokens
-        self.up, self.down = Products(mlp.gate_up_proj), Products(mlp.down_proj)
-        self.parameters = [self.norm[0], *self.up.parameters, *self.down.parameters]
-
-    def forward(self, *inputs: Tensor) -> Forward:
-        (hidden,) = inputs
-        total = torch.empty_like(hidden)
-        normed, up_narrow, gate_up, gated, down_narrow = self._widen(hidden, total)
-        saved = hidden, self.up.kept(normed), up_narrow, gate_up, self.down.kept(gated), down_narrow
-        return Forward((total,), saved, lambda: self.down.forward(gated, down_narrow, _rows(total.data)))
-
-    def _widen(
-        self, hidden: Tensor, copy: Tensor | None
-    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor | None]:
-        normed = kernels.norm(hidden, *self.norm, copy)
-        narrow = self.up.narrow(normed)
-        gate_up = self.up.forward(normed, narrow)
-        gated = kernels.gate(gate_up, self.activation)
-        return normed, narrow, gate_up, gated, self.down.narrow(gated)
-
-    def backward(self, saved: Sequence[Any], *d_outputs: Tensor) -> Backward:
-        hidden, *wide = saved
-        d_hidden, of_parameters = self._back(hidden, wide, _rows(d_outputs[0]))
-        return Backward([d_hidden], of_parameters)
-
-    def _back(self, hidden: Tensor, wide: Sequence[Any], d_out: Tensor) -> tuple[Tensor, Any]:
-        normed, up_narrow, gate_up, gated, down_narrow = wide
-        d_gated, d_down_narrow = self.down.input_gradient(d_out)
-        d_gate_up = kernels.gate(gate_up, self.activation, d_gated)
-        del d_gated
-        d_normed, d_up_narrow = self.up.input_gradient(d_gate_up)
-        d_hidden, d_weight = kernels.norm_backward(hidden, *self.norm, d_normed, d_out)
-
-        def of_parameters(take: TakeEarlier) -> Gradients:
-            return (
-                d_weight,
-                *self.up.parameter_gradients(d_gate_up, normed, up_narrow, d_up_narrow, take(self.up.weight)),
-                *self.down.parameter_gradients(
-                    d_out, gated, down_narrow, d_down_narrow, take(self.down.weight)
-                ),
-            )
-
-        return d_hidden, of_parameters
-
-
-class _TiledMlp(_WholeMlp):
-    """Saves only its input. What is wide exists for one tile at a time, and is made again going back."""
-
-    def forward(self, *inputs: Tensor) -> Forward:
-        (hidden,) = inputs
-        total = torch.empty_like(hidden)
-
-        def finish() -> None:
-            for rows, part in self._tiles(hidden, total.data):
-                self.down.forward(*self._widen(rows, part)[-2:], part)
-
-        return Forward((total,), (hidden,), finish)
-
-    def backward(self, saved: Sequence[Any], *d_outputs: Tensor) -> Backward:
-        (hidden,) = saved
-        d_hidden = torch.empty_like(hidden)
-        sums = [
-            torch.zeros_like(p, dtype=torch.float32) if p.requires_grad else None for p in self.parameters
-        ]
-        for rows, d_out, d_rows in self._tiles(hidden, d_outputs[0], d_hidden):
-            d_tile, of_parameters = self._back(rows, self._widen(rows, None), d_out)
-            d_rows.copy_(d_tile)
-            for total, gradient in zip(sums, of_parameters(lambda _: None), strict=True):
-                if total is not None:
-                    total.add_(gradient)
-            del of_parameters  # it holds this tile's wide tensors
-        return Backward([d_hidden], lambda _: sums)
-
-    def _tiles(self, *tensors: Tensor) -> Any:
-        return zip(*(_rows(tensor).split(self.tile_tokens) for tensor in tensors), strict=True)
