@@ -73,11 +73,11 @@ class EmbeddingLayer(VocabularyLayer):
     ) -> Any:
         first, *rest = _entries(inputs)
         if first.is_floating_point():
-            return self._predict(_unpack(inputs)[0], labels, loss)
+            return self._predict(unpack(inputs)[0], labels, loss)
         hidden = F.embedding(first, self.weight, self.padding_idx)
         if self.scale != 1:
             hidden = hidden * torch.tensor(self.scale, dtype=hidden.dtype, device="cpu")  # Gemma rounds it
-        return _pack(inputs, *_kept([hidden, *rest]))
+        return pack(inputs, *_kept([hidden, *rest]))
 
 
 class AttentionLayer(nn.Module):
@@ -113,7 +113,7 @@ class AttentionLayer(nn.Module):
         self.post_norm = RmsNorm(hidden_size, norm_eps, zero_centered_norm) if post_norm else None
 
     def forward(self, inputs: Activations) -> Activations:
-        hidden, *rest = _unpack(inputs)
+        hidden, *rest = unpack(inputs)
         spans = {}  # a subclass's own attention may take no such keyword
         if self.spans:
             if len(rest) < 3:
@@ -124,9 +124,9 @@ class AttentionLayer(nn.Module):
             from ds_attn.nn.fast.attention import add_attention  # it needs Triton
 
             total = add_attention(hidden, self.norm, self.attention, position_ids, spans.get("packing"))
-            return _pack(inputs, total, *rest)
+            return pack(inputs, total, *rest)
         update = self.attention(self.norm(hidden), position_ids, **spans)
-        return _pack(inputs, hidden + (self.post_norm(update) if self.post_norm else update), *rest)
+        return pack(inputs, hidden + (self.post_norm(update) if self.post_norm else update), *rest)
 
 
 class MlpLayer(nn.Module):
@@ -151,16 +151,16 @@ class MlpLayer(nn.Module):
         self.post_norm = RmsNorm(hidden_size, norm_eps, zero_centered_norm) if post_norm else None
 
     def forward(self, inputs: Activations) -> Activations:
-        hidden, *rest = _unpack(inputs)
+        hidden, *rest = unpack(inputs)
         if self.post_norm is None and fast.serves(hidden, self.norm, self.mlp):
             from ds_attn.nn.fast.mlp import add_mlp  # it needs Triton
 
-            return _pack(inputs, add_mlp(hidden, self.norm, self.mlp), *rest)
+            return pack(inputs, add_mlp(hidden, self.norm, self.mlp), *rest)
         if tile_tokens := getattr(self.mlp, "tile_tokens", None):
-            return _pack(
+            return pack(
                 inputs, hidden + in_tiles(self._update, hidden, tile_tokens, self, self.mlp.mesh.data), *rest
             )
-        return _pack(inputs, hidden + self._update(hidden), *rest)
+        return pack(inputs, hidden + self._update(hidden), *rest)
 
     def _update(self, hidden: Tensor) -> Tensor:
         update = self.mlp(self.norm(hidden))
@@ -176,8 +176,8 @@ class NormLayer(nn.Module):
         self.norm = RmsNorm(hidden_size, norm_eps, zero_centered_norm)
 
     def forward(self, inputs: Activations) -> Activations:
-        hidden, *rest = _unpack(inputs)
-        return _pack(inputs, self.norm(hidden), *rest)
+        hidden, *rest = unpack(inputs)
+        return pack(inputs, self.norm(hidden), *rest)
 
 
 class HeadLayer(VocabularyLayer):
@@ -198,7 +198,7 @@ class HeadLayer(VocabularyLayer):
     def forward(
         self, inputs: Activations, labels: Tensor | None = None, *, loss: BoundLoss | None = None
     ) -> Any:
-        return self._predict(self.norm(_unpack(inputs)[0]), labels, loss)
+        return self._predict(self.norm(unpack(inputs)[0]), labels, loss)
 
 
 def _entries(inputs: Activations) -> Sequence[Any]:
@@ -215,9 +215,9 @@ def _kept(entries: Sequence[Any]) -> Sequence[Any]:
     return keep_grads(tuple(entries)) if has_float_extra else entries
 
 
-def _unpack(inputs: Activations) -> Sequence[Any]:
+def unpack(inputs: Activations) -> Sequence[Any]:
     return _kept(_entries(inputs))
 
 
-def _pack(inputs: Activations, *entries: Any) -> Activations:
+def pack(inputs: Activations, *entries: Any) -> Activations:
     return entries[0] if isinstance(inputs, Tensor) else entries

@@ -1,6 +1,7 @@
 """How one stage of a PipelineModule runs its layers."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from ds_attn._deepspeed import public as deepspeed
 from ds_attn._deepspeed.pipeline_module import STOCK_CHECKPOINTS, Borrower, StockModule
 from ds_attn.losses.interface import takes_loss
 from ds_attn.pipeline.layers import AttentionLayer
+from ds_attn.pipeline.recorder import Recorder
 from ds_attn.pipeline.schedules import Schedule
 from ds_attn.runtime.checkpointing import checkpoint, checkpoint_modules
 
@@ -29,6 +31,7 @@ class StageModule(StockModule):
     # Set by the engine, since a user's subclass may override `forward` with DeepSpeed's one argument.
     current_chunk: int | None = None
     schedule: Schedule
+    recorder: Recorder | None = None
 
     @classmethod
     def adopt(cls, module: deepspeed.PipelineModule) -> "StageModule":
@@ -121,6 +124,17 @@ class StageModule(StockModule):
         return [layers[:1], *runs] if lead else runs
 
     def _run_layers(self, indices: range, micro_offset: int, value: Any) -> Any:
+        done = indices.start
+        for first, run in self.recorder.runs.items() if self.recorder and not self.seed_layers else ():
+            if first in indices and (whole := range(first, first + len(run.layers)))[-1] in indices:
+                value = self._call_layers(range(done, first), micro_offset, value)
+                if all(map(operator.is_, map(self.layer, whole), run.layers)):
+                    value = run(value, functools.partial(self._call_layers, whole, micro_offset))
+                    first = whole.stop
+                done = first
+        return self._call_layers(range(done, indices.stop), micro_offset, value)
+
+    def _call_layers(self, indices: range, micro_offset: int, value: Any) -> Any:
         for index in indices:
             self.start_layer(index, micro_offset)
             layer, borrower = self.layer(index), getattr(self, f"borrower_{index}", None)

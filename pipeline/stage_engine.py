@@ -13,6 +13,7 @@ from ds_attn._deepspeed.stage_engine import ExactStageEngine
 from ds_attn._deepspeed.ties import find_ties
 from ds_attn.config.deepspeed_json import zero_stage_of
 from ds_attn.losses.added import collect_losses, total_of
+from ds_attn.pipeline.recorder import Recorder
 from ds_attn.pipeline.stage import StageModule
 from ds_attn.runtime.engine import Engine
 
@@ -36,12 +37,29 @@ class StageEngine(ExactStageEngine, Engine):
         super().__init__(model=model, **arguments)
         held = {chunk: set(model.parameters_of(chunk)) for chunk in model.own_chunks}
         self._elsewhere = {chunk: set().union(*held.values()) - own for chunk, own in held.items()}
+        model.recorder = None
+        if (
+            arguments["setup"].section.cuda_graphs
+            and self.gradients is not None
+            and self.sharded_weights is None
+            and not model.schedule.splits_backward
+        ):
+            chunks = [
+                {at: model.layer(at) for at in model.layers_of(chunk)} for chunk in sorted(model.own_chunks)
+            ]
+            model.recorder = Recorder(chunks, self.gradients.optional_hooks)
+
+    def destroy(self) -> None:
+        self.module.recorder = None
+        super().destroy()
 
     @contextlib.contextmanager
     def running(self, backward_passes: int) -> Iterator[None]:
         """Around a whole step or, with no backward passes, an evaluation."""
         self._passes_left = backward_passes
         self.run_users_hooks_first()
+        if backward_passes and self.module.recorder is not None:
+            self.module.recorder.start_step()
         with self.in_charge(), self.recovering(discard=True):
             yield
             if self.sharded_weights is not None and not backward_passes:

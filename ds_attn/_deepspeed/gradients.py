@@ -28,6 +28,7 @@ class StepGradients:
     def __init__(self, engine: DeepSpeedEngine, ties: Sequence[Tie]) -> None:
         self.engine, self.ties = weakref.proxy(engine), ties  # its user may keep the optimizer
         self.hooks: list[RemovableHandle] = []
+        self.optional_hooks: list[int] = []  # ZeRO's, by id, if a pipeline's step is exact without them
         self._made_up: dict[Tensor, RemovableHandle] = {}  # given zeros, for a collective's sake
         parameters = dict.fromkeys([*engine.module.parameters(), *self.trained()])
         keys = {

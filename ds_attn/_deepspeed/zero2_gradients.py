@@ -4,10 +4,10 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
+from ds_attn._deepspeed.flat_update import FlatUpdate
 from ds_attn._deepspeed.ties import Tie
 from ds_attn._deepspeed.zero_gradients import ZeroGradients
 from ds_attn.parallel.census import Totals
@@ -36,7 +36,9 @@ class Zero2Gradients(ZeroGradients):
         zero.scaled_global_norm = lambda: self.norm
         if zero.compute_grad_norm:  # an overflow shows in the norm, so the scan for one is a pass too many
             zero.check_overflow = lambda partition_gradients=True: None
-        zero._get_preflattened_grad_partition = self._flat_gradient
+        if not (zero.partition_gradients or zero.use_grad_accum_attribute or zero.overlap_comm):
+            self.optional_hooks = [hook.id for hook in zero._grad_acc_hooks]  # `finish` hands everything over
+        FlatUpdate(zero)
 
     def gradient_of(self, parameter: Any) -> Tensor | None:
         if self.zero.use_grad_accum_attribute and parameter in self.parameters:
@@ -98,18 +100,6 @@ class Zero2Gradients(ZeroGradients):
                     piece for piece in zero.averaged_gradients[index] if not hasattr(piece, "_zero_padding")
                 )
                 yield from zip(parameters, pieces, strict=False)
-
-    def _flat_gradient(self, index: int) -> Tensor:
-        """A group's gradient in the master's dtype. ZeRO would flatten it, and then convert that copy."""
-        pieces = self.zero.averaged_gradients[index]
-        if (flat := getattr(pieces, "flat_partition", None)) is not None:
-            return flat.view(-1)
-        flat = torch.empty_like(self.zero.single_partition_of_fp32_groups[index], requires_grad=False)
-        sizes = [piece.numel() for piece in pieces]
-        *views, padding = flat.split([*sizes, len(flat) - sum(sizes)])
-        torch._foreach_copy_(views, [piece.detach().reshape(-1) for piece in pieces])
-        padding.zero_()
-        return flat
 
     def discard(self) -> None:
         zero, is_clean = self.zero, not (self.rounds or self.handed)

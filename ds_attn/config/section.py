@@ -48,6 +48,10 @@ class Section(Settings):
         default=None,
         description="A positive integer: an MLP takes that many tokens at a time, and keeps only its input.",
     )
+    cuda_graphs: StrictBool = Field(
+        default=True,
+        description="false keeps a pipeline from running our layers as CUDA graphs, which hold their memory.",
+    )
     checkpoint_format: Literal["deepspeed", "portable"] = Field(
         default="deepspeed",
         description='What save_checkpoint writes: "deepspeed", or "portable", which resumes on any topology.',

@@ -98,6 +98,11 @@ class Attention(Shardable):
     def sequence_group(self) -> ProcessGroup | None:
         return self._layer.mesh.sequence
 
+    @property
+    def is_one_call(self) -> bool:
+        """Whether `attend` is one call of `attention`, in which only q, k and v have gradients."""
+        return self.sequence_group is None and self._parameters["sinks"] is None
+
     def splits(self) -> dict[str, Split]:
         return {} if self.sinks is None else {"sinks": Split(0, (self.num_heads,))}
 

@@ -89,7 +89,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, Tensor]:
         """`tensors` are the fields of `Inputs`."""
         ctx.call = call
-        out, lse = replay.forward(call, Inputs(*tensors))
+        out, lse = replay.results_of(lambda: call.forward(Inputs(*tensors)))
         ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)
         return out, lse

@@ -3,12 +3,8 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from torch import Tensor
-
-from ds_attn.backends.interface import Inputs
-from ds_attn.ops.call import Call
 
 Forward = Callable[[], tuple[Tensor, Tensor]]
 Handler = Callable[[Forward], tuple[Tensor, Tensor]]
@@ -21,9 +17,9 @@ class _Current(threading.local):  # recomputation runs on autograd's thread
 _current = _Current()
 
 
-def forward(call: Call, inputs: Inputs) -> tuple[Tensor, Tensor]:
+def results_of(forward: Forward) -> tuple[Tensor, Tensor]:
     handler = _current.handler
-    return call.forward(inputs) if handler is None else handler(partial(call.forward, inputs))
+    return forward() if handler is None else handler(forward)
 
 
 @contextmanager

@@ -161,13 +161,13 @@ class _AttentionAcross(torch.autograd.Function):
         slopes: Tensor | None,
     ) -> Tensor:
         ctx.plan, ctx.rounds, ctx.calls, ctx.q_shape = plan, _rounds_of(plan, q, k), [], q.shape
-        whole_out, handler = q.new_zeros(*q.shape[:2], v.shape[2]), replay.current.handler
+        whole_out = q.new_zeros(*q.shape[:2], v.shape[2])
         saved: list[Tensor | None] = []
         returning: list[Callable[[], None]] = []
         for part, qkv in zip(ctx.rounds, _fetched(plan, ctx.rounds, q, k, v), strict=True):
             inputs = _inputs_of(part, qkv, sinks, slopes, draw_seed(q.device) if options.dropout_p else None)
             call = prepare(inputs, plan.share.packing._contents, options, backend)
-            out, lse = call.forward(inputs) if handler is None else handler(partial(call.forward, inputs))
+            out, lse = replay.results_of(partial(call.forward, inputs))
             _finish(returning)
             returning.append(plan.queries.give_back(out[0], whole_out[:, part.heads], options.deterministic))
             ctx.calls.append(call)

@@ -14,6 +14,7 @@ from ds_attn.nn.fast.products import Products
 from ds_attn.nn.linear import AdaptableLinear
 from ds_attn.pipeline import AttentionLayer, MlpLayer
 from tests.decoder_runs import DECODER, decoder, mask_embedding_rows, one_row
+from tests.nn.graphs import graphs_anywhere
 from tests.ranks import run_ranks
 from tests.runs import bound, plain, start, train
 from tests.sgd import seed_weights, update_error
@@ -33,6 +34,7 @@ def path(is_fast):
     """Counts the written-out nodes that it runs."""
     with (
         mock.patch.object(fast, "runs_kernels", lambda hidden: is_fast),
+        graphs_anywhere(),
         mock.patch.object(
             node.WrittenOut, "__call__", autospec=True, side_effect=node.WrittenOut.__call__
         ) as nodes,

@@ -28,8 +28,11 @@ def refusal(inputs: Inputs, options: Options) -> str | None:
     return _card_refusal(q.get_device()) or _format_refusal(q.dtype, max(shape[-1], inputs.v.shape[-1]))
 
 
-def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Tensor, Tensor]:
-    return _passes().forward(inputs, documents, options)
+def forward(
+    inputs: Inputs, documents: Documents, options: Options, into: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Unless the call is irregular, the output is `into`, which must be contiguous and aligned."""
+    return _passes().forward(inputs, documents, options, into)
 
 
 def backward(
@@ -40,8 +43,9 @@ def backward(
     lse: Tensor,
     dout: Tensor,
     dlse: Tensor | None,
+    into: list[Tensor] | None = None,
 ) -> Gradients:
-    return _passes().backward(inputs, documents, options, out, lse, dout, dlse)
+    return _passes().backward(inputs, documents, options, out, lse, dout, dlse, into)
 
 
 def precompile(

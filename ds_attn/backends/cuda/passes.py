@@ -16,13 +16,15 @@ from ds_attn.backends.cuda.tensor_map import ALIGNMENT, addressable
 from ds_attn.backends.interface import Documents, Gradients, Inputs, Options, sink_gradient
 
 
-def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Tensor, Tensor]:
+def forward(
+    inputs: Inputs, documents: Documents, options: Options, into: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     prepared = Prepared.of(inputs, documents, options)
     q, k, v = inputs.q.data_ptr(), inputs.k.data_ptr(), inputs.v.data_ptr()
     if not prepared.is_regular or (q | k | v) % ALIGNMENT:
         return _irregular_forward(prepared, inputs, documents, options)
 
-    out, lse = prepared.new_out(), prepared.new_lse()
+    out, lse = prepared.new_out() if into is None else into, prepared.new_lse()
     if documents.has_padding:  # the kernels write every token of every document, and no others
         out.zero_()
         lse.fill_(-math.inf)
@@ -45,6 +47,7 @@ def backward(
     lse: Tensor,
     dout: Tensor,
     dlse: Tensor | None,
+    into: list[Tensor] | None = None,
 ) -> Gradients:
     prepared = Prepared.of(inputs, documents, options)
     q, k, v = inputs.q.data_ptr(), inputs.k.data_ptr(), inputs.v.data_ptr()
@@ -53,7 +56,8 @@ def backward(
     if kernels is None or (q | k | v | o | do) % ALIGNMENT:
         return _irregular_backward(prepared, inputs, documents, options, out, lse, dout, dlse)
 
-    dq, dk, dv = [new() for new in kernels.results]
+    direct = (into or [])[: 3 if kernels.parts == 1 else 1]
+    dq, dk, dv = *direct, *[new() for new in kernels.results[len(direct) :]]
     if documents.has_padding:
         torch._foreach_zero_([dq, dk, dv])
     lse = lse.contiguous()
@@ -86,7 +90,10 @@ def backward(
             kernel.launch(stream, call, k, v, q, do, dk.data_ptr(), dv.data_ptr())
 
     if kernels.parts > 1:
-        dk, dv = (parts.unflatten(-2, (-1, kernels.parts)).sum(-2, dtype=dq.dtype) for parts in (dk, dv))
+        dk, dv = (
+            torch.sum(torch.unflatten(parts, -2, (-1, kernels.parts)), -2, dtype=dq.dtype, out=total)
+            for parts, total in zip((dk, dv), into[1:] if into else (None, None), strict=True)
+        )
     dsinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, lse, statistics[1])
     dbias = None if inputs.bias is None else bias_gradient(inputs, bias_sums, lse, dlse, statistics[1])
     return Gradients(dq, dk, dv, dsinks, dbias)

@@ -177,11 +177,17 @@ def train(job: TrainingJob) -> dict[str, Any]:
         raise FloatingPointError(f"the losses were {losses}")
     return {
         "tokens_per_second": len(rows) * job.case.row_length / median(seconds[warm_up:]),
-        "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
+        "peak_gib": (torch.cuda.max_memory_allocated() + _idle_in_graphs()) / 2**30 if on_gpu else None,
         "step_seconds": seconds,
         "losses": losses,
         "profile": _profile(step, rows, on_gpu, seconds[-1]) if job.profile and job.ours else None,
     }
+
+
+def _idle_in_graphs() -> int:
+    """Bytes that CUDA graphs keep for themselves, which torch does not count as allocated."""
+    private = (one for one in torch.cuda.memory_snapshot() if any(one["segment_pool_id"]))
+    return sum(one["total_size"] - one["allocated_size"] for one in private)
 
 
 def _profile(step: Step, rows: list[PackedRow], on_gpu: bool, seconds: float) -> str:

@@ -5,14 +5,12 @@ pass over memory. Here a layer is one or two nodes of the graph, and sums ride o
 terms. The modules' own `forward` is the definition: it runs wherever `serves` says that this cannot.
 """
 
-import functools
-import logging
-
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from ds_attn._deepspeed.parameters import is_sharded
+from ds_attn.backends.cards import runs_kernels
 from ds_attn.nn.attention import Attention
 from ds_attn.nn.linear import ColumnLinear, RowLinear
 from ds_attn.nn.mlp import Mlp
@@ -25,6 +23,10 @@ _WIDEST_ROW = 2**15  # a kernel holds a hidden state, or all heads of a token, a
 
 def serves(hidden: Tensor, norm: nn.Module, body: nn.Module) -> bool:
     """Whether `hidden + body(norm(hidden))` may be computed without calling the modules."""
+    return takes(hidden) and _are_as_built([norm, body], hidden.dtype) and _fits_kernels(hidden, norm, body)
+
+
+def takes(hidden: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and runs_kernels(hidden)
@@ -34,30 +36,7 @@ def serves(hidden: Tensor, norm: nn.Module, body: nn.Module) -> bool:
         and not torch._C._is_any_autocast_enabled()
         and not torch._C._are_functorch_transforms_active()
         and not torch_module._has_any_global_hook()
-        and _are_as_built([norm, body], hidden.dtype)
-        and _fits_kernels(hidden, norm, body)
     )
-
-
-def runs_kernels(hidden: Tensor) -> bool:
-    if not hidden.is_cuda:
-        return False
-    card = hidden.get_device()
-    return card == torch._C._cuda_getDevice() and _runs_triton(card)
-
-
-@functools.cache
-def _runs_triton(card: int) -> bool:
-    if torch.cuda.get_device_capability(card) < (8, 0):
-        return False
-    try:
-        import triton
-
-        triton.runtime.driver.active.get_current_target()  # builds Triton's own module, with a C compiler
-    except Exception as error:
-        logging.getLogger("ds_attn").warning("The layers run unfused, since Triton cannot start (%s).", error)
-        return False
-    return True
 
 
 def _are_as_built(modules: list[nn.Module | None], dtype: torch.dtype) -> bool:

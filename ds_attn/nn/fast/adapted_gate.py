@@ -27,8 +27,8 @@ class _Tiling(NamedTuple):
     warps: int
 
 
-_FORWARD = _Tiling(64, 64, 16, 3, 4)
-_BACKWARD = _Tiling(64, 64, 8, 3, 4)
+_FORWARD = _Tiling(64, 64, 8, 3, 4)
+_BACKWARD = _Tiling(64, 64, 16, 3, 4)
 WIDEST = SUMMING_PROGRAMS * _BACKWARD.columns
 
 

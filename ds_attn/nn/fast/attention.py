@@ -5,7 +5,7 @@ kernel adds the residual's gradient.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ds_attn.nn.fast.heads import Heads
 from ds_attn.nn.fast.node import Backward, Forward, Gradients, TakeEarlier, WrittenOut
 from ds_attn.nn.fast.products import Products
 from ds_attn.nn.norm import RmsNorm
-from ds_attn.nn.positions import positions_of
+from ds_attn.nn.positions import Positions, positions_of
 from ds_attn.ops import Packing, replay
 from ds_attn.ops.function import checked_call
 
@@ -26,20 +26,22 @@ def add_attention(
     hidden: Tensor, norm: RmsNorm, attention: Attention, position_ids: Tensor | None, packing: Packing | None
 ) -> Tensor:
     positions = positions_of(position_ids, hidden, attention.sequence_group, attention.settings.branches)
-    if attention.rotary is None:
-        cos = hidden.new_ones((1, 1, attention.head_dim // 2), dtype=torch.float32)
-        tables = cos, torch.zeros_like(cos)
-    else:
-        tables = positions.rotary_tables(attention.rotary, attention.head_dim, torch.float32)
+    tables = rotary_tables(attention, positions, hidden)
     if 2 * tables[0].shape[2] != attention.head_dim:  # the kernel turns whole heads
         return hidden + attention(norm(hidden), position_ids, packing=packing)
-    before, after = _BeforeAttention(norm, attention, *tables), _AfterAttention(attention)
-    keywords = attention.call_options(hidden.device)
-    if attention.sequence_group is None and keywords["sinks"] is None:
+    if attention.is_one_call:
+        keywords = attention.call_options(hidden.device)
         keywords["packing"] = positions.packing if packing is None else packing
-        return _WholeAttention(before, keywords, after)(hidden.contiguous())[0]
-    q, k, v, residual = before(hidden.contiguous())  # autograd takes care of what lies between
-    return after(residual, attention.attend(q, k, v, positions, packing))[0]
+        return WholeAttention(norm, attention, tables, _Call(keywords))(hidden.contiguous())[0]
+    q, k, v, residual = _BeforeAttention(norm, attention, *tables)(hidden.contiguous())
+    return _AfterAttention(attention)(residual, attention.attend(q, k, v, positions, packing))[0]
+
+
+def rotary_tables(attention: Attention, positions: Positions, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    if attention.rotary is not None:
+        return positions.rotary_tables(attention.rotary, attention.head_dim, torch.float32)
+    cos = hidden.new_ones((1, 1, attention.head_dim // 2), dtype=torch.float32)
+    return cos, torch.zeros_like(cos)
 
 
 class _BeforeAttention(WrittenOut):
@@ -114,26 +116,51 @@ class _AfterAttention(WrittenOut):
         return Backward([d_outputs[0], d_rows.view(self.shape)], of_parameters)
 
 
-class _WholeAttention(WrittenOut):
-    """Both of those and the call of `attention` between them, as one node."""
+class Core(Protocol):
+    """What lies between those two."""
 
-    def __init__(self, before: _BeforeAttention, keywords: dict[str, Any], after: _AfterAttention) -> None:
-        self.before, self.keywords, self.after = before, keywords, after
-        self.parameters = before.parameters + after.parameters
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+        """The heads, and what to save."""
+
+    def backward(self, saved: Sequence[Any], d_heads: Tensor) -> Sequence[Tensor]: ...
+
+
+class _Call:
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        self._keywords = keywords
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+        self._call, tensors = checked_call(q, k, v, self._keywords)
+        heads, lse = replay.results_of(lambda: self._call.forward(Inputs(*tensors)))
+        return heads, (heads, lse, *tensors)
+
+    def backward(self, saved: Sequence[Any], d_heads: Tensor) -> Sequence[Tensor]:
+        heads, lse, *tensors = saved
+        return self._call.backward(Inputs(*tensors), heads, lse, d_heads, None)[:3]
+
+
+class WholeAttention(WrittenOut):
+    """All three as one node."""
+
+    def __init__(self, norm: RmsNorm, attention: Attention, tables: Sequence[Tensor], core: Core) -> None:
+        self.before, self.core, self.after = (
+            _BeforeAttention(norm, attention, *tables),
+            core,
+            _AfterAttention(attention),
+        )
+        self.parameters = self.before.parameters + self.after.parameters
 
     def forward(self, *inputs: Tensor) -> Forward:
         (q, k, v, residual), of_before, _ = self.before.forward(*inputs)
-        self.call, tensors = checked_call(q, k, v, self.keywords)
-        heads, lse = replay.forward(self.call, Inputs(*tensors))
+        heads, of_core = self.core.forward(q, k, v)
         outputs, of_after, finish = self.after.forward(residual, heads)
         self.ends = len(of_before), len(of_before) + len(of_after)
-        return Forward(outputs, (*of_before, *of_after, heads, lse, *tensors), finish)
+        return Forward(outputs, (*of_before, *of_after, *of_core), finish)
 
     def backward(self, saved: Sequence[Any], *d_outputs: Tensor) -> Backward:
         first, second = self.ends
-        heads, lse, *tensors = saved[second:]
         (d_residual, d_heads), of_after = self.after.backward(saved[first:second], *d_outputs)
-        dq, dk, dv, *_ = self.call.backward(Inputs(*tensors), heads, lse, d_heads, None)
+        d_qkv = self.core.backward(saved[second:], d_heads)
         del d_heads
-        d_hidden, of_before = self.before.backward(saved[:first], dq, dk, dv, d_residual)
+        d_hidden, of_before = self.before.backward(saved[:first], *d_qkv, d_residual)
         return Backward(d_hidden, lambda take: (*of_before(take), *of_after(take)))

@@ -10,9 +10,9 @@ from ds_attn.nn.fast.launch import Kernel
 
 
 @triton.jit
-def _halves(
+def _halves(  # type: ignore[no-untyped-def]
     heads, exists, HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):  # type: ignore[no-untyped-def]
+):
     """One token's heads, in the halves that rotary pairs; then the first half's places."""
     head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at, inside = head * (2 * HALF) + column, (head < HEADS) & (column < HALF) & exists

@@ -18,11 +18,15 @@ from ds_attn.nn.norm import RmsNorm
 
 
 def add_mlp(hidden: Tensor, norm: RmsNorm, mlp: Mlp) -> Tensor:
+    return mlp_passes(hidden, norm, mlp)(hidden.contiguous())[0]
+
+
+def mlp_passes(hidden: Tensor, norm: RmsNorm, mlp: Mlp) -> WrittenOut:
     up, down = Products(mlp.gate_up_proj), Products(mlp.down_proj)
     whole = (_AdaptedMlp if _AdaptedMlp.serves(up, down) else _Mlp)(norm, up, down, mlp.activation)
     if mlp.tile_tokens is not None and hidden.shape[0] * hidden.shape[1] > mlp.tile_tokens:
-        return _TiledMlp(whole, mlp.tile_tokens)(hidden.contiguous())[0]
-    return whole(hidden.contiguous())[0]
+        return _TiledMlp(whole, mlp.tile_tokens)
+    return whole
 
 
 class _Mlp(WrittenOut):
@@ -130,7 +134,7 @@ class _TiledMlp(WrittenOut):
             (d_tile,), of_parameters = self.whole.backward(self.whole.forward_into(d_rows, rows).saved, d_out)
             d_rows.copy_(d_tile)
             for total, gradient in zip(sums, of_parameters(lambda _: None), strict=True):
-                if total is not None:
+                if total is not None and gradient is not None:
                     total.add_(gradient)
             del of_parameters  # it holds this tile's wide tensors
         return Backward([d_hidden], lambda _: sums)

@@ -74,14 +74,14 @@ class _Node(torch.autograd.Function):
 
         def take_earlier(weight: Tensor) -> Tensor | None:
             accumulator, earlier = accumulators[id(weight)][0], weight.grad
-            if accumulator is None or earlier is None or not (is_second_call or _will_run(accumulator)):
+            if accumulator is None or earlier is None or not (is_second_call or will_run(accumulator)):
                 return None
             return _take_gradient(weight, earlier, accumulator)
 
         return *of_inputs, *of_parameters(take_earlier), None, None
 
 
-def _will_run(accumulator: Any) -> bool:
+def will_run(accumulator: Any) -> bool:
     try:
         return torch._C._will_engine_execute_node(accumulator)
     except RuntimeError:  # its answer within `torch.autograd.grad`

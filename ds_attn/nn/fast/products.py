@@ -78,7 +78,7 @@ class Products:
             found += [*self.down_gradients(d_narrow, inputs), *self.up_gradients(d_out, narrow)]
         return found
 
-    def down_gradients(self, d_narrow: Tensor, inputs: Tensor) -> list[Tensor]:
+    def down_gradients(self, d_narrow: Tensor, inputs: Tensor) -> tuple[Tensor, ...]:
         return torch.mm(d_narrow.T, inputs).split_with_sizes([len(down) for down in self.downs])
 
     def up_gradients(self, d_out: Tensor, narrow: Tensor) -> list[Tensor]:
