@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from ds_attn.nn.fast.recording import Half, Recording
 
 _OURS = (AttentionLayer, MlpLayer)
-_LEAST_STREAK = 4  # micro-batches of one shape; it doubles whenever recordings are given up
+_LEAST_STREAK = 4  # micro-batches of one shape; it doubles whenever recording fails or is given up
 _HEADROOM = 1.5
-# Tokens times weights in half a block. Above it the host keeps up, so copying watched gradients loses.
-_HOST_BOUND_WORK = 1e11
+# Tokens times weights, for each tensor of weights. Above it the host keeps up with the card as it is.
+_MOST_WORK = 5e10
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -99,22 +99,21 @@ class _Run:
             return
         parameters = [parameter for layer in self.layers for parameter in layer.parameters()]
         trained: list[Tensor] = list(dict.fromkeys(one for one in parameters if one.requires_grad))
-        gradient_bytes = 2 * sum(parameter.nbytes for parameter in trained)  # with a copy for watchers
-        self._streak, self._wanted_streak = 0, 2 * self._wanted_streak  # in case it fails
-        if not (
-            trained and all(map(Tensor.is_contiguous, trained)) and all(map(_can_be_recorded, self.layers))
+        gradient_bytes = 2 * sum(parameter.nbytes for parameter in trained)  # with a copy for hooks
+        tokens, self._streak = self._circumstances[0][:2].numel(), 0
+        if (
+            trained
+            and tokens * sum(map(Tensor.numel, parameters)) <= _MOST_WORK * len(parameters)
+            and all(map(Tensor.is_contiguous, trained))
+            and all(map(_can_be_recorded, self.layers))
+            and len(branches := set(map(_reads_branches, self.layers)) - {None}) == 1
+            and self._room.release_for(self._size + gradient_bytes)
+            and self._room.take(gradient_bytes)
         ):
-            return
-        branches = {
-            layer.attention.settings.branches for layer in self.layers if type(layer) is AttentionLayer
-        }
-        if len(branches) != 1 or not self._room.release_for(self._size + gradient_bytes):
-            return
-        (self._branches,) = branches
-        sums = GradientSums(trained, self._optional_hooks)
-        work = self._circumstances[0][:2].numel() * sum(map(Tensor.numel, parameters)) / len(self.layers)
-        if (work <= _HOST_BOUND_WORK or not sums.are_watched()) and self._room.take(gradient_bytes):
-            self._state, self._sums, self._wanted_streak = _State(self.layers), sums, self._wanted_streak // 2
+            self._state, self._sums = _State(self.layers), GradientSums(trained, self._optional_hooks)
+            (self._branches,) = branches
+        else:
+            self._wanted_streak *= 2
 
     def __call__(self, value: Any, as_usual: Callable[[Any], Any]) -> Any:
         circumstances = _circumstances_of(value)
@@ -165,6 +164,10 @@ class _Run:
 
 def _half_of(layer: Any) -> "Half":
     return layer.norm, layer.attention if type(layer) is AttentionLayer else layer.mlp
+
+
+def _reads_branches(layer: Any) -> Any:
+    return layer.attention.settings.branches if type(layer) is AttentionLayer else None
 
 
 def _can_be_recorded(layer: Any) -> bool:

@@ -30,12 +30,15 @@ class Rates(NamedTuple):
 
 @triton.jit
 def _update(  # type: ignore[no-untyped-def]
-    weights, firsts, seconds, gradients, jobs, gradient_factor, coupled_decay, decoupled_decay, first_rate,
-    second_rate, second_correction, eps, step_size, UNIT: tl.constexpr, TILE: tl.constexpr,
-    TILES: tl.constexpr,
+    weights, firsts, seconds, gradients, table, gradient_factor, coupled_decay, decoupled_decay, first_rate,
+    second_rate, second_correction, eps, step_size, PIECES: tl.constexpr, UNIT: tl.constexpr,
+    TILE: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    job = jobs + 3 * tl.program_id(0)
-    source, start, count = tl.load(job) * UNIT, tl.load(job + 1) * UNIT, tl.load(job + 2) * UNIT
+    """`table` has four rows with an entry for each piece: its first program, source, start and size."""
+    entry = table + tl.sum((tl.load(table + tl.arange(0, PIECES)) <= tl.program_id(0)).to(tl.int32)) - 1
+    done = (tl.program_id(0) - tl.load(entry)) * (TILE * TILES)
+    source, start = tl.load(entry + PIECES) * UNIT + done, tl.load(entry + 2 * PIECES) * UNIT + done
+    count = tl.load(entry + 3 * PIECES) * UNIT - done
     for tile in range(TILES):
         index = tile * TILE + tl.arange(0, TILE)
         at, inside = start + index, index < count
@@ -58,14 +61,12 @@ def _update(  # type: ignore[no-untyped-def]
 def update(weights: Tensor, firsts: Tensor, seconds: Tensor, pieces: Sequence[Tensor], rates: Rates) -> None:
     """`pieces` are contiguous and of one dtype. End to end, they are the gradient of the first `weights`."""
     sizes, addresses = np.array([(piece.numel(), piece.data_ptr()) for piece in pieces], np.int64).T
-    counts = -(-sizes // (_TILE * _TILES))
-    piece = np.arange(len(pieces)).repeat(counts)
-    done = (np.arange(len(piece)) - (counts.cumsum() - counts)[piece]) * (_TILE * _TILES)
-    sources, starts = (addresses - addresses[0]) // pieces[0].itemsize, sizes.cumsum() - sizes
-    unit = 1 if ((sources | sizes) % _VECTOR).any() else _VECTOR
-    jobs = np.column_stack([sources[piece] + done, starts[piece] + done, sizes[piece] - done]) // unit
-    (table,) = DeviceTables([jobs], weights.device).on_current_stream()
-    _update[(len(jobs),)](
-        weights, firsts, seconds, pieces[0], table, *map(float, rates), unit, _TILE, _TILES, num_warps=8
-    )
+    programs = -(-sizes // (_TILE * _TILES))
+    places = np.array([(addresses - addresses[0]) // pieces[0].itemsize, sizes.cumsum() - sizes, sizes])
+    unit = 1 if (places % _VECTOR).any() else _VECTOR
+    table = np.full((4, triton.next_power_of_2(len(pieces))), programs.sum())
+    table[0, : len(pieces)], table[1:, : len(pieces)] = programs.cumsum() - programs, places // unit
+    tensors = weights, firsts, seconds, pieces[0], *DeviceTables([table], weights.device).on_current_stream()
+    settings = *map(float, rates), table.shape[1], unit, _TILE, _TILES
+    _update[(int(programs.sum()),)](*tensors, *settings, num_warps=8)
     torch.autograd.graph.increment_version([weights, firsts, seconds])

@@ -12,7 +12,7 @@ from ds_attn.backends.cards import runs_kernels
 class FlatUpdate:
     """ZeRO flattens a group's gradient, converts that copy to fp32, clips it, and has the optimizer step.
 
-    For torch's fused Adam one kernel does all of that, in a third less time and with no copy. ZeRO then gets
+    For torch's fused Adam one kernel does all of that, in half the time and with no copy. ZeRO then gets
     a stand-in, and the optimizer's step finds no gradient.
     """
 
@@ -21,6 +21,18 @@ class FlatUpdate:
         self._updated: Tensor | None = None
         zero._get_preflattened_grad_partition = self._flat_gradient
         zero.unscale_and_clip_grads = self._unscale_or_drop
+        self._make_views, zero._update_model_bit16_weights = (
+            zero._update_model_bit16_weights,
+            self._keep_views,
+        )
+        self._addresses: dict[int, list[int]] = {}
+
+    def _keep_views(self, index: int) -> None:
+        """After each step ZeRO makes the parameters views of its buffer anew, while the card waits."""
+        tensors = self._zero.bit16_groups_flat[index], *self._zero.bit16_groups[index]
+        if [tensor.data_ptr() for tensor in tensors] != self._addresses.get(index):
+            self._make_views(index)
+            self._addresses[index] = [tensor.data_ptr() for tensor in tensors]
 
     def _flat_gradient(self, index: int) -> Tensor:
         master, pieces = (

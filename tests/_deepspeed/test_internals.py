@@ -77,7 +77,8 @@ def names_on_stock_objects():
     hooks = stock.optimizer.parameter_offload
     leaf = deepspeed.utils.set_z3_leaf_modules(MoE(2, torch.nn.Linear(2, 2)), [MoE])
     objects += [hooks, hooks.get_param_coordinator(), stock.module._parameters, *leaf]
-    return {name for value in objects for name in dir(value)}
+    scheduled = torch.optim.lr_scheduler.ConstantLR(torch.optim.Adam([torch.zeros(1)])).optimizer
+    return {name for value in (*objects, scheduled, scheduled.step) for name in dir(value)}
 
 
 @pytest.fixture(scope="module")

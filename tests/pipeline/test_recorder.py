@@ -207,7 +207,7 @@ def rows_of_one_length(index, unit):
 
 @pytest.mark.distributed
 def test_engines_give_the_plain_update():
-    run = DECODER.but(batch=functools.partial(rows_of_one_length, unit=100 if ON_GPU else 1), steps=3, zero=1)
+    run = DECODER.but(batch=functools.partial(rows_of_one_length, unit=16 if ON_GPU else 1), steps=3, zero=1)
     run = (
         run.but(specs=decoder(256, qk_norm=True), precision="bf16")
         if ON_GPU

@@ -42,7 +42,7 @@ class GradientSums:
         yield views
         views.clear()
 
-    def are_watched(self) -> bool:
+    def _are_watched(self) -> bool:
         return any(self._hooks_of_accumulators) or any(
             parameter._backward_hooks
             or not self._optional_hooks.issuperset(parameter._post_accumulate_grad_hooks or ())
@@ -51,7 +51,7 @@ class GradientSums:
 
     def around(self, add: Callable[[], None]) -> list[Tensor] | list[None]:
         """Runs a backward pass that adds to the sums, and returns what autograd has left to accumulate."""
-        if not self.are_watched() and all(map(will_run, self._accumulators)) and self._become_gradients():
+        if not self._are_watched() and all(map(will_run, self._accumulators)) and self._become_gradients():
             add()
             return [None] * len(self.parameters)
         earlier = self._flat.clone() if self._are_in_use() else None

@@ -135,14 +135,14 @@ class _Calls:
     heads: Tensor
     d_heads: Tensor
     gradients: list[Tensor]
+    _backend: Any
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         self._keywords = keywords
 
     def forward(self, positions: Positions) -> None:
         call, tensors = checked_call(*self.qkv, self._keywords | {"packing": positions.packing})
-        self._backend: Any = call.backend
-        self._given = Inputs(*tensors), call.documents, call.options
+        self._backend, self._given = call.backend, (Inputs(*tensors), call.documents, call.options)
         into = {"into": self.heads} if self._backend is cuda else {}
         heads, self._lse = self._backend.forward(*self._given, **into)
         if heads is not self.heads:
