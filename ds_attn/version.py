@@ -1,3 +1,3 @@
 """Apart from the façade, so that any layer may read it."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

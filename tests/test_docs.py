@@ -47,7 +47,6 @@ def run_script(script):
 @pytest.mark.distributed
 @pytest.mark.parametrize(("code", "ranks"), list(blocks("python")))
 def test_python_runs(code, ranks, tmp_path):
-    (tmp_path / "configs").symlink_to(ROOT / "configs")
     (tmp_path / "example.py").write_text(code, encoding="utf-8")
     run_ranks(ranks, run_script, tmp_path / "example.py")
 
