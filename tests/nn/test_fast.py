@@ -45,7 +45,7 @@ def path(is_fast):
 def block(kind, width=24, head_dim=12, tile_tokens=None, **settings):
     attention, mlp = KINDS[kind]
     layers = torch.nn.Sequential(
-        AttentionLayer(width, 3, 1, head_dim=head_dim, backend="reference", **attention, **settings),
+        AttentionLayer(width, 3, 1, head_dim=head_dim, **{"backend": "reference"} | attention | settings),
         MlpLayer(width, width + 8, **mlp),
     )
     layers[1].mlp.tile_tokens = tile_tokens

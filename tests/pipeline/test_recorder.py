@@ -63,6 +63,23 @@ def test_outputs_and_accumulated_gradients_are_the_plain_path_s(kind, tile_token
     assert [one.grad.data_ptr() for one in recording.sums.parameters] == recording.sums._addresses
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [100, 1501])  # dK and dV are whole, or summed from parts
+def test_the_cuda_backend_writes_the_same_bits_into_a_recording(length):
+    layers = block("qwen", 640, 64, backend="cuda", deterministic=True).bfloat16()
+    gradients(layers, length, stage := Stage(layers), micro_batches=1)
+    padded = torch.arange(length, device=DEVICE).masked_fill(torch.arange(length, device=DEVICE) > 70, -1)
+    for change in (lambda positions: positions, lambda positions: torch.stack([positions[0], padded])):
+        found = []
+        for run in (stage, torch.nn.Module.__call__):
+            layers.zero_grad()
+            changed = lambda layers, inputs: run(layers, (inputs[0], change(inputs[1])))  # noqa: B023, E731
+            found.append(gradients(layers, length, changed, micro_batches=1))
+        torch.testing.assert_close(found[0]["hidden 0"], found[1]["hidden 0"], rtol=0, atol=0)
+        assert update_error(*found) < 2**-8  # a weight's gradient is added to zeros, by another kernel
+    assert stage.usual.call_count == 1
+
+
 def inputs_of(seed, *positions):
     hidden = torch.randn(2, 3, 24, generator=torch.Generator().manual_seed(seed))
     return hidden.to(DEVICE).requires_grad_(), torch.tensor([positions, positions], device=DEVICE)

@@ -137,7 +137,7 @@ class AdaptedGate:
 
     def forward(self, gate_up: Tensor, narrow: Tensor) -> tuple[Tensor, Tensor]:
         """The gate's output and `down_narrow`."""
-        rows, tiling = len(gate_up), _fitted(_FORWARD, gate_up)
+        rows, tiling = len(gate_up), self._fitted(_FORWARD)
         stretches = -(-self._width // (tiling.columns * tiling.steps))
         gated = gate_up.new_empty((rows, self._width))
         terms = gate_up.new_empty((stretches, rows, self._rank), dtype=torch.float32)
@@ -152,7 +152,7 @@ class AdaptedGate:
         self, gate_up: Tensor, narrow: Tensor, d_gated: Tensor, d_down_narrow: Tensor
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The gradients of `gate_up`, of `narrow` and of the matrices."""
-        rows, tiling = len(gate_up), _fitted(_BACKWARD, gate_up)
+        rows, tiling = len(gate_up), self._fitted(_BACKWARD)
         least_steps = power_of_two(-(-rows // (tiling.rows * SUMMING_PROGRAMS)))
         tiling = tiling._replace(steps=max(tiling.steps, least_steps))
         across, stretches = -(-self._width // tiling.columns), -(-rows // (tiling.rows * tiling.steps))
@@ -165,7 +165,8 @@ class AdaptedGate:
         sums = zip(add_up(of_matrices, gate_up.dtype).unbind(), self._matrices, strict=True)
         return d_gate_up, add_up(of_narrow, gate_up.dtype), [found.view_as(matrix) for found, matrix in sums]
 
-
-def _fitted(tiling: _Tiling, like: Tensor) -> _Tiling:
-    """In fp32, a smaller card's shared memory has no room for tiles that are loaded ahead."""
-    return tiling._replace(stages=1) if like.itemsize > 2 else tiling
+    def _fitted(self, tiling: _Tiling) -> _Tiling:
+        """So that the tiles fit in the smallest cards' shared memory."""
+        if self._matrices[0].itemsize > 2:
+            return tiling._replace(rows=min(tiling.rows, 32), stages=1)
+        return tiling._replace(stages=2) if self._rank > _LEAST_DOT else tiling

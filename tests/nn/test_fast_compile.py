@@ -1,0 +1,28 @@
+"""The kernels that hold tiles in shared memory compile for the smallest card, and fit it."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from ds_attn.nn.fast.adapted_gate import HIGHEST_RANK, AdaptedGate
+from tests.backends.triton.offline import SHARED_BYTES, compiling_for
+
+
+def shared_bytes(card):
+    with compiling_for(card) as kernels:
+        for dtype in (torch.bfloat16, torch.float32):
+            tokens, width, rank = 70, 1000, HIGHEST_RANK
+            matrices = [torch.empty(shape, dtype=dtype) for shape in [(width, rank)] * 2 + [(rank, width)]]
+            gate = AdaptedGate(matrices, 2.0, "silu")
+            given = [torch.empty(tokens, size, dtype=dtype) for size in (2 * width, 2 * rank)]
+            gate.backward(*given, *gate.forward(*given))
+    return [kernel.metadata.shared for kernel in kernels]
+
+
+def test_the_adapted_gate_fits_at_its_highest_rank(monkeypatch, tmp_path):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        sizes = pool.submit(shared_bytes, 80).result()
+    assert 0 < max(sizes) <= SHARED_BYTES[80], sizes
