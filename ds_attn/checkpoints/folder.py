@@ -104,19 +104,6 @@ class Checkpoint:
             if not (FileRecord.of(path) == record if record.sha256 else _passes_own_checksums(path)):
                 raise DamagedFile(path, "is damaged: its checksum differs")
 
-    def check_resumable(self, settings: dict[str, Any], steps: int, was_asked_for: bool) -> None:
-        if self.position.step > steps:
-            raise UsageError(f"{self.folder} is past step {steps}. --steps counts from the start of the run")
-        for name, saved in self.settings.items():
-            # A model can be renamed. But unless the user says --resume, another name means another model.
-            if saved == settings[name] or (name == "model_name" and was_asked_for):
-                continue
-            change = f"its {name} is {saved}, not {settings[name]}"
-            raise UsageError(
-                f"{self.folder} is of another run: {'its tokens differ' if name == 'data' else change}. "
-                "Repeat that run's flags, or pass --overwrite to start anew"
-            )
-
     def publish(self, staging: Path, reported: Mapping[str, FileRecord]) -> None:
         """Adds the manifest to the files in `staging`, and moves them to `self.folder`.
 

@@ -11,8 +11,8 @@ from ds_attn._deepspeed import engine_state
 from ds_attn._deepspeed.parameters import master_fragment
 from ds_attn._deepspeed.public import DeepSpeedEngine
 from ds_attn.checkpoints.folder import Checkpoint
-from ds_attn.checkpoints.names import modules_with_extra_state
-from ds_attn.checkpoints.optimizer_state import NamedMaster, kind_of
+from ds_attn.checkpoints.names import check_names, modules_with_extra_state
+from ds_attn.checkpoints.optimizer_state import kind_of, named_masters
 from ds_attn.checkpoints.pieces import Entry, Piece
 from ds_attn.checkpoints.reading import OPTIMIZER, STATE, WEIGHTS, Contents
 from ds_attn.checkpoints.values import from_json
@@ -35,16 +35,11 @@ class Loader:
         self._source = Contents(checkpoint)
         self._state = json.loads((checkpoint.folder / STATE).read_bytes())
         self._entries = [self._under_saved_name(entry) for entry in entries]
-        by_tensor = {entry.tensor: entry for entry in self._entries}
-        masters = (NamedMaster(master, by_tensor) for master in engine_state.masters(engine))
-        self._masters = [master for master in masters if master.own]
+        self._masters = named_masters(engine, self._entries)
+        self.progress: dict[str, int] = self._state["progress"]
 
     def decode(self, value: Any) -> Any:
         return from_json(value, self._source.read)
-
-    @property
-    def progress(self) -> dict[str, int]:
-        return self._state["progress"]
 
     @property
     def scheduler_state(self) -> Any:
@@ -58,35 +53,22 @@ class Loader:
 
     def check_weights(self, strict: bool) -> None:
         """Raises ValueError if a shape differs or, if `strict`, a name."""
-        own = {
-            name: shape for entry in self._entries for name, shape in entry.whole_shapes.items() if all(shape)
-        }
-        shapes = {
-            name: shape for theirs in waiting.gather_patiently(own, _WORK) for name, shape in theirs.items()
-        }
+        own = (pair for entry in self._entries for pair in entry.whole_shapes.items())
+        shapes = _of_all_ranks({name: shape for name, shape in own if all(shape)})
         saved = self._source.names(WEIGHTS)
         for name in shapes.keys() & saved:
             if (shape := self._source.shape(WEIGHTS + name)) != shapes[name]:
                 raise ValueError(
                     f"{name} is {list(shape)} in {self._folder}, but {list(shapes[name])} in the model"
                 )
-        aliases = waiting.gather_patiently(
-            [alias for entry in self._entries for alias in entry.aliases], _WORK
-        )
-        unexpected = set(saved).difference(shapes, *aliases)
-        for problem, names in (
-            ("lacks", sorted(shapes.keys() - saved)),
-            ("has unexpected", sorted(unexpected)),
-        ):
-            if strict and names:
-                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-                raise ValueError(f"{self._folder} {problem} tensors: {', '.join(names[:3])}{more}")
+        aliases = _of_all_ranks({alias: None for entry in self._entries for alias in entry.aliases})
+        if strict:
+            check_names(self._folder, shapes.keys() - saved, set(saved).difference(shapes, aliases))
 
     def optimizer_obstacle(self) -> str | None:
         """Why this engine cannot take the optimizer's state, if it cannot."""
         saved = self._state["optimizer"]
-        own = {master.key: kind_of(master.master.optimizer) for master in self._masters}
-        kinds = {key: kind for theirs in waiting.gather_patiently(own, _WORK) for key, kind in theirs.items()}
+        kinds = _of_all_ranks({master.key: kind_of(master.master.optimizer) for master in self._masters})
         if not kinds:
             return None
         if saved is None:
@@ -138,3 +120,7 @@ class Loader:
         names = sorted({name.partition("/")[0] for name in self._source.names(OPTIMIZER)})
         for master in self._masters:
             yield from master.prepare_to_load(self._source, names, self._state["optimizer"], self.decode)
+
+
+def _of_all_ranks(own: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for theirs in waiting.gather_patiently(own, _WORK) for key, value in theirs.items()}

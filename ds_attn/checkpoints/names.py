@@ -1,7 +1,8 @@
 """A module's tensors under its own names, which depend on no topology."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -21,7 +22,7 @@ def entries_of(model: nn.Module, tensor_group: ProcessGroup | None, we_split: bo
     """
     rank, ranks = rank_in(tensor_group), size_of(tensor_group)
     found: dict[Tensor, Entry] = {}
-    for prefix, module in named_modules(model):
+    for prefix, module in _prefixed_modules(model):
         splits = module.splits() if isinstance(module, Shardable) and module.tensor_group else {}
         parameters = module.named_parameters(recurse=False, remove_duplicate=False)
         buffers = module.named_buffers(recurse=False, remove_duplicate=False)
@@ -41,12 +42,19 @@ def entries_of(model: nn.Module, tensor_group: ProcessGroup | None, we_split: bo
 def modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     return {
         prefix + "_extra_state": module
-        for prefix, module in named_modules(model)
+        for prefix, module in _prefixed_modules(model)
         if type(module).get_extra_state is not nn.Module.get_extra_state
     }
 
 
-def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def check_names(folder: Path, missing: Collection[str], unexpected: Collection[str]) -> None:
+    for problem, wrong in ("lacks", sorted(missing)), ("has unexpected", sorted(unexpected)):
+        if wrong:
+            more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
+            raise ValueError(f"{folder} {problem} tensors: {', '.join(wrong[:3])}{more}")
+
+
+def _prefixed_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """With the prefix of each one's tensors, once for each name that it has."""
     experts = expert_numbers(model)
 
@@ -54,9 +62,7 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield prefix, module
         for name, child in module._modules.items():
             if child is not None:
-                step = (
-                    "" if name == "_orig_mod" else f"{experts.get(child, name)}."
-                )  # torch.compile's wrapper
-                yield from walk(prefix + step, child)
+                is_wrapped = name == "_orig_mod"  # by torch.compile
+                yield from walk(prefix if is_wrapped else f"{prefix}{experts.get(child, name)}.", child)
 
     return walk("", model)

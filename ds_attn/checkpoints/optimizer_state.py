@@ -11,18 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ds_attn._deepspeed.engine_state import Master
+from ds_attn._deepspeed.engine_state import Master, masters
 from ds_attn._deepspeed.parameters import full_shape, master_fragment
+from ds_attn._deepspeed.public import DeepSpeedEngine
 from ds_attn.checkpoints.pieces import Entry, Piece
 from ds_attn.checkpoints.reading import OPTIMIZER, Contents
 
 _ADAMS = ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam")  # they keep the same state
-_COUNTERS = (
-    "step",
-    "mu_product",
-    "eta",
-    "mu",
-)  # torch's, which a scalar parameter's shape would not tell apart
+# torch's numbers, which have the same shape as the elementwise state of a scalar parameter.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
 # These say how a group is computed or sharded on this job, and not what is computed.
 _JOB_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable", "name", "moe")
 
@@ -111,3 +108,9 @@ class NamedMaster:
         if isinstance(value, Tensor) and (value.ndim or group.get("fused") or group.get("capturable")):
             return value.to(self.master.tensor.device)
         return value
+
+
+def named_masters(engine: DeepSpeedEngine, entries: Sequence[Entry]) -> list[NamedMaster]:
+    """The engine's masters that have elements of these entries on this rank."""
+    by_tensor = {entry.tensor: entry for entry in entries}
+    return [named for master in masters(engine) if (named := NamedMaster(master, by_tensor)).own]

@@ -25,6 +25,10 @@ class Piece(NamedTuple):
     offsets: Numbers
     values: Tensor
 
+    @classmethod
+    def whole(cls, key: str, values: Tensor) -> "Piece":
+        return cls(key, tuple(values.shape), (0,) * values.ndim, values)
+
 
 class _Run(NamedTuple):
     """Indices along one axis that follow each other both in a rank's tensor and in the whole."""
@@ -69,10 +73,7 @@ class Entry:
                     yield Piece(prefix + name, whole_shape, tuple(run.whole for run in shared), view)
 
     def _regions(self, shape: Numbers) -> Iterator[tuple[str, Numbers, list[_Run]]]:
-        for share in self._shares():
-            runs = [_Run(0, 0, size) for size in shape]
-            if share and self.split:
-                runs[self.split.dim] = share
+        for runs in self._shares(shape):
             first_row = 0
             for name, whole_shape in self.whole_shapes.items():
                 if not self.rows:
@@ -84,16 +85,18 @@ class Entry:
                 yield name, whole_shape, [rows, *runs[1:]]
                 first_row += whole_shape[0]
 
-    def _shares(self) -> Iterator[_Run | None]:
-        """What this rank has of each of the split's parts, which `Tensor.chunk` cuts."""
+    def _shares(self, shape: Numbers) -> Iterator[list[_Run]]:
+        """What this rank has of each of the split's parts, which `Tensor.chunk` cuts: a run for each axis."""
+        runs = [_Run(0, 0, size) for size in shape]
         if self.split is None:
-            yield None
+            yield runs
             return
         local = whole = 0
         for part in self.split.parts:
             chunk = -(-part // self.tensor_ranks)
             length = max(min(chunk, part - chunk * self.tensor_rank), 0)
-            yield _Run(local, whole + chunk * self.tensor_rank, length)
+            runs[self.split.dim] = _Run(local, whole + chunk * self.tensor_rank, length)
+            yield list(runs)
             local, whole = local + length, whole + part
 
 

@@ -16,7 +16,7 @@ from ds_attn.checkpoints.folder import LATEST_FILE, MANIFEST, Checkpoint, Positi
 from ds_attn.checkpoints.loading import Loader, check_together
 from ds_attn.checkpoints.names import entries_of
 from ds_attn.checkpoints.pieces import Entry
-from ds_attn.checkpoints.reading import INDEX, OPTIMIZER, STATE, VALUES, WEIGHTS
+from ds_attn.checkpoints.reading import INDEX, OPTIMIZER, STATE, VALUES, WEIGHTS, file_of
 from ds_attn.checkpoints.saving import save_engine
 from ds_attn.checkpoints.writing import Saving
 from ds_attn.cluster import agreement, waiting
@@ -53,13 +53,9 @@ class PortableCheckpoints:
         agreement.check_same({"The checkpoint's folder": os.path.join(parent, name)}, "The ranks disagree")
         if Path(name).name in ("", ".."):
             raise ValueError(f"tag must name a folder of its own, and cannot be {name!r}")
-        entries = [
-            entry
-            for entry in self._entries(engine)
-            if not (
-                exclude_frozen and isinstance(entry.tensor, nn.Parameter) and not entry.tensor.requires_grad
-            )
-        ]
+        entries = self._entries(engine)
+        if exclude_frozen:
+            entries = [e for e in entries if e.tensor.requires_grad or not isinstance(e.tensor, nn.Parameter)]
         root = Path(parent).absolute()
         self._saving = save_engine(
             engine,
@@ -87,7 +83,7 @@ class PortableCheckpoints:
 
         def remove() -> None:
             if (folder / MANIFEST).exists() and (folder / INDEX).exists():
-                tensors = (f"{kind.rstrip('/')}-?????.safetensors" for kind in (WEIGHTS, OPTIMIZER, VALUES))
+                tensors = (file_of(kind, rank="?????") for kind in (WEIGHTS, OPTIMIZER, VALUES))
                 for pattern in (MANIFEST, INDEX, STATE, *tensors):
                     for path in folder.glob(pattern):
                         path.unlink()

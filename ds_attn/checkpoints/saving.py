@@ -13,7 +13,7 @@ from ds_attn._deepspeed.parameters import master_fragment
 from ds_attn._deepspeed.public import DeepSpeedEngine
 from ds_attn.checkpoints.folder import Checkpoint
 from ds_attn.checkpoints.names import modules_with_extra_state
-from ds_attn.checkpoints.optimizer_state import NamedMaster, kind_of
+from ds_attn.checkpoints.optimizer_state import NamedMaster, kind_of, named_masters
 from ds_attn.checkpoints.pieces import Entry, Piece
 from ds_attn.checkpoints.reading import STATE, VALUES, WEIGHTS
 from ds_attn.checkpoints.values import to_json
@@ -38,12 +38,7 @@ def save_engine(
     in_background: bool = False,
 ) -> Saving:
     """All ranks call it, each with its own entries and values. See `write_checkpoint` for the rest."""
-    chosen = _chosen(entries, mesh)
-    masters = [
-        NamedMaster(master, {entry.tensor: entry for entry in entries})
-        for master in engine_state.masters(engine)
-    ]
-    masters = [master for master in masters if master.own]
+    chosen, masters = _chosen(entries, mesh), named_masters(engine, entries)
     loose: dict[str, Tensor] = {}  # the tensors within the values
 
     def encode(value: Any, path: str) -> Any:
@@ -68,7 +63,7 @@ def save_engine(
         (folder / STATE).write_text(json.dumps(_merged(everyone)), encoding="utf-8")
         add_files(folder)
 
-    pieces = [*_pieces(chosen, masters), *_whole_pieces(loose)]
+    pieces = [*_pieces(chosen, masters), *(Piece.whole(key, t) for key, t in loose.items() if t.numel())]
     return write_checkpoint(checkpoint, pieces, add_files=add_state, then=then, in_background=in_background)
 
 
@@ -100,10 +95,6 @@ def _pieces(chosen: Mapping[Tensor, Entry], masters: Sequence[NamedMaster]) -> I
         for name, values in master.sorted_state()[0].items():
             for entry in master.own:
                 yield from master.pieces(entry, name, values) if entry.tensor in chosen else ()
-
-
-def _whole_pieces(tensors: Mapping[str, Tensor]) -> Iterator[Piece]:
-    return (Piece(key, tuple(t.shape), (0,) * t.ndim, t) for key, t in tensors.items() if t.numel())
 
 
 def _describe_optimizer(

@@ -9,7 +9,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from ds_attn.checkpoints.folder import Checkpoint, FileRecord, new_staging_folder, remove_staging_folders
 from ds_attn.checkpoints.pieces import Piece
-from ds_attn.checkpoints.reading import INDEX, name_in_file
+from ds_attn.checkpoints.reading import INDEX, file_of, name_in_file
 from ds_attn.checkpoints.values import dtype_name
 from ds_attn.cluster import waiting
 from ds_attn.cluster.joining import join_job
@@ -41,15 +41,15 @@ _DTYPE_CODES = {
 _thread = concurrent.futures.ThreadPoolExecutor(1, "ds_attn checkpoint")
 
 
-class Saving:
+class Saving(NamedTuple):
     """A checkpoint on its way to the disk. It fails on all ranks or on none."""
 
-    def __init__(self, folder: Path, outcome: concurrent.futures.Future[None]) -> None:
-        self.folder, self.outcome = folder, outcome
+    checkpoint: Checkpoint
+    outcome: concurrent.futures.Future[None]
 
     def wait(self) -> None:
         """Returns once the checkpoint is whole, or raises the OSError that kept it from being."""
-        with waiting.patiently(f"the writing of {self.folder.name}"):
+        with waiting.patiently(f"the writing of {self.checkpoint.folder.name}"):
             self.outcome.result()
 
 
@@ -94,7 +94,7 @@ def write_checkpoint(
             planner.pieces.clear()
             writer.has_let_go.set()
 
-    saving = Saving(checkpoint.folder, _thread.submit(save))
+    saving = Saving(checkpoint, _thread.submit(save))
     with waiting.patiently(f"the {'copying' if in_background else 'writing'} of {checkpoint.folder.name}"):
         writer.has_let_go.wait()
     return saving
@@ -137,7 +137,7 @@ class _Writer(dcp.StorageWriter):
         homes = {}
         for item in plan.items:
             key, shape, offsets, values = planner.pieces[item.index]
-            homes[item.index] = file = f"{key.partition('/')[0]}-{dist.get_rank():05d}.safetensors"
+            homes[item.index] = file = file_of(key, dist.get_rank())
             if copies:
                 values = values.to("cpu", copy=True, memory_format=torch.contiguous_format)
             files.setdefault(file, {})[name_in_file(key, offsets, values.shape == shape)] = values

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_attn.checkpoints.values import dtype_name, dtype_of
 from ds_attn.models import files
 from ds_attn.models.architecture import read_architecture
 from ds_attn.models.decoder import Decoder, decoder_of
@@ -71,21 +72,20 @@ def save_description(engine: nn.Module, folder: Path) -> None:
     headers = decoder.changes.headers or {}
     description = {
         "source": decoder.source,
-        "dtype": _name_of(decoder.changes.dtype),
-        "source_tensors": {name: [_name_of(t.dtype), *t.shape] for name, t in headers.items()},
+        "dtype": dtype_name(decoder.changes.dtype),
+        "source_tensors": {name: [dtype_name(t.dtype), *t.shape] for name, t in headers.items()},
     }
     files.write_json(folder / DESCRIPTION, description)
 
 
-def export_tensors(description_folder: Path, tensors: Mapping[str, Tensor], folder: Path) -> None:
+def export_tensors(description_folder: Path, readers: Readers, folder: Path) -> None:
     """Write what `save_pretrained` would have, from whole tensors by their slots' names."""
     description = files.read_json(description_folder / DESCRIPTION)
     headers = {
-        name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+        name: torch.empty(shape, dtype=dtype_of(dtype), device="meta")
         for name, (dtype, *shape) in description["source_tensors"].items()
     } or None
-    readers: Readers = {name: functools.partial(tensors.__getitem__, name) for name in tensors}
-    dtype = export_dtype(getattr(torch, description["dtype"]), headers, lambda narrow: holds(narrow, readers))
+    dtype = export_dtype(dtype_of(description["dtype"]), headers, lambda narrow: holds(narrow, readers))
     generation_config = files.read_generation_config(description_folder)
     if (adapter_config := description_folder / files.ADAPTER_CONFIG).is_file():
         write_tensors(
@@ -129,7 +129,3 @@ def merge_adapter(adapter_folder: files.Folder, folder: files.Folder, *, allow_p
 def _as_it_is(config: dict[str, Any]) -> Architecture:
     """Moving tensors is right whatever else the config says."""
     return read_architecture(config, unknown_fields(config))
-
-
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

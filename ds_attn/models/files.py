@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ds_attn.advice import how_to_install
+from ds_attn.checkpoints.values import dtype_name
 
 Folder = str | os.PathLike[str]
 Readers = dict[str, Callable[[], Tensor]]  # by name
@@ -82,7 +83,7 @@ def write_configs(
     folder: Path, config: dict[str, Any], generation_config: dict[str, Any] | None, dtype: torch.dtype
 ) -> None:
     kept = {key: value for key, value in config.items() if key != "torch_dtype"}
-    write_json(folder / "config.json", kept | {"dtype": str(dtype).removeprefix("torch.")})
+    write_json(folder / "config.json", kept | {"dtype": dtype_name(dtype)})
     write_generation_config(folder, generation_config)
 
 

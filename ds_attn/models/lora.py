@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from ds_attn.advice import nearest
+from ds_attn.checkpoints.names import check_names
 from ds_attn.config.settings import check_sizes
 from ds_attn.models import files
 from ds_attn.models.files import NamedTensors, Readers
 from ds_attn.models.slots import is_adapter
-from ds_attn.models.storage import cast, check_names, check_tie
+from ds_attn.models.storage import cast, check_tie
 
 _PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, it holds the rows themselves
@@ -112,7 +113,7 @@ class Adapter:
             {ties.get(name, name): key for name, key in held.items()} for held in (self._keys, self._row_keys)
         )
         missing = [name for name in names if is_adapter(name) and name not in keys]
-        check_names(self.stored, missing, {*keys, *row_keys}.difference(names))
+        check_names(self.stored.folder, missing, {*keys, *row_keys}.difference(names))
         saved_modules = self.config.get("modules_to_save") or ()
         for name in {*ties, *ties.values()} & self._keys.keys():
             if name.removesuffix(".weight").endswith(tuple(saved_modules)):

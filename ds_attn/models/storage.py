@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 from torch import Tensor
 
+from ds_attn.checkpoints.names import check_names
 from ds_attn.models.files import NamedTensors, Readers, StoredTensors
 
 
@@ -26,7 +27,7 @@ class Storage:
                 check_tie(stored, other, key)
         # Sinks that the JSON section asks for start at zero.
         missing = [name for name in needed if name not in keys and not name.endswith(".sinks")]
-        check_names(stored, missing, keys.keys() - needed)
+        check_names(stored.folder, missing, keys.keys() - needed)
         return {name: functools.partial(stored.read, key) for name, key in keys.items()}
 
     def merged(self, name: str, weight: Tensor, adapters: Mapping[str, Tensor], scale: float) -> Tensor:
@@ -55,10 +56,3 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def check_tie(stored: StoredTensors, first: str, second: str) -> None:
     if not torch.equal(stored.first_rows(first), stored.first_rows(second)):
         raise ValueError(f'{stored.folder} has "tie_word_embeddings", but {second} is not {first}')
-
-
-def check_names(stored: StoredTensors, missing: Collection[str], unexpected: Collection[str]) -> None:
-    for problem, wrong in ("lacks", sorted(missing)), ("has unexpected", sorted(unexpected)):
-        if wrong:
-            more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
-            raise ValueError(f"{stored.folder} {problem} tensors: {', '.join(wrong[:3])}{more}")

@@ -70,10 +70,19 @@ def check_resumable(start: Checkpoint, settings: dict[str, Any], steps: int, arg
             f"{start.folder} is of a run with --objective {objective}. To change the objective, give that "
             "run's model as --model, with another --output"
         )
+    if start.position.step > steps:
+        raise UsageError(f"{start.folder} is past step {steps}. --steps counts from the start of the run")
     # Under other rules of labelling, a digest cannot tell whether the data or only its labels differ.
-    is_relabelled = saved["labelling"] != LABELLING_VERSION
-    excused = {name: saved[name] for name in ("data", "labelling") if is_relabelled}
-    start.check_resumable(settings | excused, steps, was_asked_for)
+    excused = {"data", "labelling"} if saved["labelling"] != LABELLING_VERSION else set()
+    if was_asked_for:  # a model can be renamed, but without --resume another name means another model
+        excused.add("model_name")
+    for name, was in start.settings.items():
+        if name not in excused and was != settings[name]:
+            change = "its tokens differ" if name == "data" else f"its {name} is {was}, not {settings[name]}"
+            raise UsageError(
+                f"{start.folder} is of another run: {change}. "
+                "Repeat that run's flags, or pass --overwrite to start anew"
+            )
     if saved["data"] == settings["data"]:
         return None
     cause = (

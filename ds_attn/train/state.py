@@ -166,7 +166,7 @@ class Saver:
     rows_per_step: int
     keep: int
     say: Callable[[str], None]
-    _running: tuple[Checkpoint, Saving] | None = None
+    _running: Saving | None = None
 
     def save(self, position: Position, in_background: bool) -> None:
         self.finish()
@@ -183,7 +183,7 @@ class Saver:
                 self.job.on_first_rank(self._remove_old)
                 self.say(f"Checkpoint: {folder}")
                 return
-            saving = save_engine(
+            self._running = save_engine(
                 engine,
                 engine.mesh,
                 trained_entries(engine),
@@ -193,21 +193,20 @@ class Saver:
                 then=self._remove_old,
                 in_background=in_background,
             )
-        self._running = checkpoint, saving
         if not in_background:
             self.finish()
 
     def look(self) -> None:
         """Reports the running save if it has ended, on all ranks at the same step."""
-        if self._running and all(self.job.gather(self._running[1].outcome.done(), "the step")):
+        if self._running and all(self.job.gather(self._running.outcome.done(), "the step")):
             self.finish()
 
     def finish(self) -> None:
-        if self._running:
-            (checkpoint, saving), self._running = self._running, None
-            with self._explaining_failure(checkpoint):
+        saving, self._running = self._running, None
+        if saving:
+            with self._explaining_failure(saving.checkpoint):
                 saving.wait()
-            self.say(f"Checkpoint: {checkpoint.folder}")
+            self.say(f"Checkpoint: {saving.checkpoint.folder}")
 
     def _describe_model(self, staging: Path) -> None:
         save_description(self.engine, staging / MODEL)

@@ -20,7 +20,7 @@ import ds_attn.checkpoints.portable
 import ds_attn.startup.initialize
 from ds_attn.checkpoints import writing
 from ds_attn.checkpoints.folder import Checkpoint
-from ds_attn.checkpoints.reading import Weights
+from ds_attn.checkpoints.reading import weight_readers
 from ds_attn.cli import main
 from ds_attn.pipeline import PipelineModule, causal_lm_loss, decoder_specs
 from tests.pipeline.decoders import VOCAB, micro_batches, whole_weights
@@ -226,7 +226,8 @@ def save_and_load_odd_tensors(folder):
     for name, engine in (("first", first), ("second", second)):
         train(engine)
         engine.save_checkpoint(folder, name)
-    want, got = (dict(Weights(Checkpoint.find(folder / name))) for name in ("first", "second"))
+    saved = (weight_readers(Checkpoint.find(folder / name)) for name in ("first", "second"))
+    want, got = ({name: read() for name, read in readers.items()} for readers in saved)
     torch.testing.assert_close(got, want)
     assert second.module.calls == 2 and got["norm.num_batches_tracked"] == 2 and "again.weight" not in got
     assert sum("deepspeed_experts" in name for name in got) == 4

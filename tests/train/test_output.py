@@ -1,15 +1,18 @@
 import json
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 
 from ds_attn.checkpoints.folder import Checkpoint, Position, list_checkpoints, new_staging_folder, step_folder
+from ds_attn.data.prepare import LABELLING_VERSION
 from ds_attn.errors import UsageError
 from ds_attn.train.arguments import LATEST
 from ds_attn.train.output import OutputFolder
+from ds_attn.train.settings import check_resumable
 
-SETTINGS = {"model_name": "base", "data": "digest"}
+SETTINGS = {"objective": "sft", "model_name": "base", "data": "digest", "labelling": LABELLING_VERSION}
 
 
 def save(output, step):
@@ -80,14 +83,14 @@ def test_a_new_model_leaves_no_part_of_the_old(tmp_path):
 def test_a_checkpoint_of_another_run_is_refused(out):
     checkpoint = save(OutputFolder(out), 5)
     renamed = SETTINGS | {"model_name": "instruct"}
-    checkpoint.check_resumable(renamed, 5, was_asked_for=True)
+    check_resumable(checkpoint, renamed, 5, Namespace(resume=LATEST, no_decay_on_norms=False))
     for settings, steps, message in [
         (renamed, 5, "its model_name is base, not instruct"),
         (SETTINGS | {"data": "other"}, 5, "its tokens differ"),
         (SETTINGS, 4, "is past step 4"),
     ]:
         with pytest.raises(UsageError, match=message):
-            checkpoint.check_resumable(settings, steps, was_asked_for=False)
+            check_resumable(checkpoint, settings, steps, Namespace(resume=None, no_decay_on_norms=False))
 
 
 def test_damage_and_a_newer_format_are_named(out):

@@ -19,8 +19,9 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from ds_attn.checkpoints.names import check_names
 from ds_attn.models.files import NamedTensors, Readers, StoredTensors, main_dtype
-from ds_attn.models.storage import Storage, cast, check_names, check_tie
+from ds_attn.models.storage import Storage, cast, check_tie
 from ds_attn.models.transformers.adapters import weight_changes
 from ds_attn.models.transformers.skeleton import copy_parts, initialize, materialize
 
@@ -130,15 +131,11 @@ class ConvertingStorage(Storage):
         may_lack = self._model._keys_to_ignore_on_load_missing or ()
         may_have = [*(self._model._keys_to_ignore_on_load_unexpected or ()), *_OLD_BUFFERS]
         unmatched = stored.headers.keys() - {key for group in groups for key in group.sources}
-        check_names(
-            stored,
-            [name for name in needed if name not in readers and not _matches(name, may_lack)],
-            [
-                key
-                for key in unmatched
-                if not _matches(key, may_have) and not self._is_beside_text(key, groups)
-            ],
-        )
+        missing = [name for name in needed if name not in readers and not _matches(name, may_lack)]
+        extra = [
+            key for key in unmatched if not (_matches(key, may_have) or self._is_beside_text(key, groups))
+        ]
+        check_names(stored.folder, missing, extra)
         return readers
 
     def _is_beside_text(self, key: str, groups: list[_Group]) -> bool:

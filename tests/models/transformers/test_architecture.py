@@ -25,8 +25,8 @@ def round_trips(source, folder):
     config = config_for()
     engine, *_ = ds_attn.initialize(model=from_pretrained(source, 1, config), config=config)
     save_description(engine, folder / "description")
-    tensors = {slot.names[0]: slot.tensor.detach() for slot in decoder_of(engine).slots()}
-    export_tensors(folder / "description", tensors, folder / "without ranks")
+    readers = {slot.names[0]: slot.tensor.detach for slot in decoder_of(engine).slots()}
+    export_tensors(folder / "description", readers, folder / "without ranks")
     shutil.move(source, folder / "moved")
     train_step(engine, BATCHES)
     save_pretrained(engine, folder / "trained")
