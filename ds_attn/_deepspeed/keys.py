@@ -1,11 +1,11 @@
 """The keys of DeepSpeed's config that our engines leave to DeepSpeed, refuse, or cannot obey."""
 
 import warnings
-from typing import Any
 
 import torch.distributed as dist
 
 from ds_attn.config.deepspeed_json import DeepSpeedJson
+from ds_attn.config.paths import value_at
 
 # With these DeepSpeed moves gradients by other means than its usual hooks, and we keep out of its way.
 _OWN_WAYS = (
@@ -17,6 +17,7 @@ _OWN_WAYS = (
 )
 # DeepSpeed acts on these in `forward` and `step`, which a pipeline never calls.
 _IDLE_WITH_STAGES = ("flops_profiler.enabled", "autotuning.enabled", "hybrid_engine.enabled")
+# Each with the value that asks for nothing.
 _NEED_STAGES = {
     "pipeline.stages": 1,
     "pipeline.activation_checkpoint_interval": 0,
@@ -25,15 +26,8 @@ _NEED_STAGES = {
 }
 
 
-def _value(config: DeepSpeedJson, path: str) -> Any:
-    value: Any = config
-    for key in path.split("."):
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
 def _is_set(config: DeepSpeedJson, path: str) -> bool:
-    return _value(config, path) not in (None, False)
+    return value_at(config, path) not in (None, False)
 
 
 def runs_its_own_way(config: DeepSpeedJson) -> bool:
@@ -42,7 +36,7 @@ def runs_its_own_way(config: DeepSpeedJson) -> bool:
 
 def judge_keys(config: DeepSpeedJson, *, has_stages: bool) -> None:
     """Refuse what cannot run, and warn of what will do nothing."""
-    if has_stages and (_value(config, "tensor_parallel.autotp_size") or 0) > 1:
+    if has_stages and (value_at(config, "tensor_parallel.autotp_size") or 0) > 1:
         raise ValueError(
             '"tensor_parallel.autotp_size" cannot split a PipelineModule. '
             'Use "ds_attn": {"tensor_parallel_size": ...} instead.'
@@ -52,7 +46,7 @@ def judge_keys(config: DeepSpeedJson, *, has_stages: bool) -> None:
             warn_once(f'"{path}" will do nothing: DeepSpeed applies it only to a model without stages.')
         return
     for path, unset in _NEED_STAGES.items():
-        if _value(config, path) not in (None, "auto", unset):
+        if value_at(config, path) not in (None, "auto", unset):
             warn_once(f'"{path}" will do nothing: the model is not a PipelineModule.')
     if _is_set(config, "hybrid_engine.enabled"):
         warn_once(
@@ -61,6 +55,6 @@ def judge_keys(config: DeepSpeedJson, *, has_stages: bool) -> None:
 
 
 def warn_once(message: str) -> None:
-    """On the first rank."""
+    """Once for the job, and not once for each rank."""
     if dist.get_rank() == 0:
         warnings.warn(message, stacklevel=4)

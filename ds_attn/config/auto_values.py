@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ds_attn.config.paths import leaves, value_at
+
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_PEAK_RATES = ("optimizer.params.lr", "scheduler.params.warmup_max_lr")  # either fills the other
 # DeepSpeed and Transformers agree on these.
 _DEFAULTS: dict[str, Any] = {
     "gradient_clipping": 1.0,
@@ -12,7 +15,7 @@ _DEFAULTS: dict[str, Any] = {
     "optimizer.params.weight_decay": 0.0,
     "scheduler.params.warmup_min_lr": 0.0,
 }
-# In other sections, and under these keys, "auto" is a value in its own right.
+# "auto" stands for a missing value at the top level and in these sections. Elsewhere it is a value itself.
 _SECTIONS = (
     "optimizer",
     "scheduler",
@@ -23,7 +26,8 @@ _SECTIONS = (
     "pipeline",
     "activation_checkpointing",
 )
-_MEANT = ("pipeline.stages", "pipeline.partition", "zero_optimization.zenflow.")
+# It is a value under these keys too.
+_EXCEPTIONS = ("pipeline.stages", "pipeline.partition", "zero_optimization.zenflow.")
 
 
 def fill_auto(config: dict[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,16 +54,8 @@ def fill_precision(config: dict[str, Any], *, has_bf16: bool) -> None:
 
 def resolve_auto(config: dict[str, Any], known: Mapping[str, Any]) -> None:
     """Fill every "auto" from `known`, from other keys or from a default, or raise and name what is left."""
-    rates = [
-        config.get("optimizer", {}).get("params", {}).get("lr"),
-        config.get("scheduler", {}).get("params", {}).get("warmup_max_lr"),
-    ]
-    implied = {
-        path: rate
-        for rate in rates
-        if rate not in (None, "auto")
-        for path in ("optimizer.params.lr", "scheduler.params.warmup_max_lr")
-    }
+    rates = [value_at(config, path) for path in _PEAK_RATES]
+    implied = {path: rate for rate in rates if rate not in (None, "auto") for path in _PEAK_RATES}
     fill_auto(config, {**_DEFAULTS, **implied, **known})
     batch_is_known = any(config.get(key, "auto") != "auto" for key in _BATCH_KEYS[:2])
     unknown = []
@@ -77,10 +73,8 @@ def resolve_auto(config: dict[str, Any], known: Mapping[str, Any]) -> None:
         )
 
 
-def _autos(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
-    for key, value in list(section.items()):
-        path = f"{prefix}{key}"
-        if isinstance(value, dict) and (prefix or key in _SECTIONS):
-            yield from _autos(value, f"{path}.")
-        elif isinstance(value, str) and value == "auto" and not path.startswith(_MEANT):
+def _autos(config: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
+    for path, section, key in leaves(config):
+        is_auto = str(section[key]) == "auto" and not path.startswith(_EXCEPTIONS)
+        if is_auto and (section is config or path.partition(".")[0] in _SECTIONS):
             yield path, section, key

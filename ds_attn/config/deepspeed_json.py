@@ -5,23 +5,15 @@ import copy
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import hjson
 
-from ds_attn.config.auto_values import fill_auto
+from ds_attn.config.auto_values import fill_auto as fill_auto
 from ds_attn.config.deepspeed_keys import check_keys
-
-__all__ = [
-    "ConfigSource",
-    "DeepSpeedJson",
-    "fill_auto",
-    "load_config",
-    "precision_of",
-    "zero_stage_of",
-]
+from ds_attn.config.paths import leaves
 
 DeepSpeedJson = dict[str, Any]
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
@@ -43,8 +35,8 @@ def load_config(source: ConfigSource) -> DeepSpeedJson:
         is_too_deep = True
     if is_too_deep:
         raise ValueError(f"config: lists and objects are nested more than {_DEEPEST} deep")
-    for path, value in _leaves(config):
-        if isinstance(value, str) and (word := _WORD_AS_STRING.match(value)):
+    for path, section, key in leaves(config):
+        if isinstance(value := section[key], str) and (word := _WORD_AS_STRING.match(value)):
             raise ValueError(_word_message(path, value, word[1]))
     check_keys(config)
     return config
@@ -106,14 +98,6 @@ def _depth(value: Any) -> int:
     if not isinstance(value, Mapping | list | tuple):
         return 0
     return 1 + max(map(_depth, value.values() if isinstance(value, Mapping) else value), default=0)
-
-
-def _leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _word_message(path: str, value: str, word: str) -> str:

@@ -75,7 +75,7 @@ class _Zero(_Keys):
         return {} if isinstance(values, int) else values  # "zero_optimization": true
 
 
-class _Config(_Keys):
+class _TopLevel(_Keys):
     train_batch_size: Whole = 1
     train_micro_batch_size_per_gpu: Whole = 1
     gradient_accumulation_steps: Whole = 1
@@ -90,16 +90,16 @@ class _Config(_Keys):
 
 
 # Any top-level key is allowed, so a slip in one of these would drop the setting without a word.
-_TOP_LEVEL = ["ds_attn", *(key for key in _Config.model_fields if not key.startswith("train_"))]
+_EASILY_MISSPELT = ["ds_attn", *(key for key in _TopLevel.model_fields if not key.startswith("train_"))]
 
 
 def check_keys(config: Mapping[str, Any]) -> None:
     for key in config:
-        near = difflib.get_close_matches(str(key).strip().lower(), _TOP_LEVEL, n=1, cutoff=0.85)
+        near = difflib.get_close_matches(str(key).strip().lower(), _EASILY_MISSPELT, n=1, cutoff=0.85)
         if near and key != near[0]:
             raise ValueError(f'config: DeepSpeed would ignore the key "{key}". Did you mean "{near[0]}"?')
     try:
-        _Config.model_validate(config)
+        _TopLevel.model_validate(config)
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"config: {_explain([str(key) for key in first['loc']], first['input'])}") from None
@@ -109,7 +109,7 @@ def check_keys(config: Mapping[str, Any]) -> None:
 
 def _explain(path: list[str], value: Any) -> str:
     *sections, key = path
-    owner: Any = _Config
+    owner: Any = _TopLevel
     for section in sections:
         annotation = owner.model_fields[section].annotation
         owner = (*get_args(annotation), annotation)[0]  # without its `| None`

@@ -132,6 +132,13 @@ def test_auto_is_filled_from_what_is_known():
     }
 
 
+@pytest.mark.parametrize("section", ["optimizer", "scheduler"])
+def test_params_may_be_null(section):
+    written = {section: {"type": "Adam", "params": None}}
+    resolve_auto(config := load_config(written), {})
+    assert config == written
+
+
 def test_every_auto_that_is_not_known_is_named():
     with pytest.raises(ValueError, match="nothing to take the value from") as caught:
         resolve_auto(transformers_config(), {})
