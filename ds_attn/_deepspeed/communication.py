@@ -1,14 +1,23 @@
 """What DeepSpeed's accelerator and its settings decide about a job's process group."""
 
 import datetime
+import importlib
 import os
 
 import deepspeed
 import torch
 from deepspeed.constants import default_pg_timeout
 
+from ds_attn._deepspeed.internals import replaced
+
 VERSION: str = deepspeed.__version__
 COLLECTIVE_TIMEOUT: datetime.timedelta = default_pg_timeout  # ten minutes, or those of DEEPSPEED_TIMEOUT
+
+
+def start(port: int) -> None:
+    """`deepspeed.init_distributed`, which on CPU ranks would first compile an op for over a minute."""
+    with replaced(importlib.import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None):
+        deepspeed.init_distributed(distributed_port=port, verbose=False)
 
 
 def backend_name() -> str:

@@ -3,16 +3,17 @@
 import json
 import logging
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ds_attn._deepspeed import communication
-from ds_attn.cluster.hosts import name_ranks
+from ds_attn.cluster.hosts import name_ranks, ranks_by_value
 from ds_attn.cluster.joining import join_job
 from ds_attn.cluster.waiting import gather_patiently
+from ds_attn.config.paths import leaves
 from ds_attn.errors import UsageError
 from ds_attn.version import __version__
 
@@ -55,14 +56,10 @@ def versions() -> dict[str, str]:
     }
 
 
-def config_values(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def config_values(config: Mapping[str, Any]) -> dict[str, Any]:
     """A DeepSpeed config's values by their quoted paths, but for those that may differ between ranks."""
-    for key, value in config.items():
-        if key not in _PER_RANK_WORDS:
-            is_section = isinstance(value, Mapping)
-            yield from (
-                config_values(value, f"{prefix}{key}.") if is_section else [(f'"{prefix}{key}"', value)]
-            )
+    shared = (leaf for leaf in leaves(config) if _PER_RANK_WORDS.isdisjoint(leaf[0].split(".")))
+    return {f'"{path}"': section[key] for path, section, key in shared}
 
 
 def differences(values: Mapping[str, Any]) -> dict[str, str]:
@@ -71,9 +68,7 @@ def differences(values: Mapping[str, Any]) -> dict[str, str]:
     everyone, seats = gather_patiently(written, "the start"), join_job().seats
     sentences = {}
     for name in dict.fromkeys(name for theirs in everyone for name in theirs):
-        holders: dict[str, list[int]] = {}
-        for rank, theirs in enumerate(everyone):
-            holders.setdefault(theirs.get(name, "null"), []).append(rank)
+        holders = ranks_by_value(enumerate(theirs.get(name, "null") for theirs in everyone))
         if len(holders) > 1:
             sentences[name] = f"{name} is " + ", but ".join(
                 f"{_UNSET if value == 'null' else value} on {name_ranks(ranks)}"
@@ -91,7 +86,7 @@ def check_same(values: Mapping[str, Any], headline: str) -> None:
 
 def check_same_config(config: Mapping[str, Any]) -> None:
     """For a user's program, which may mean its stages to differ: refuses only what cannot run."""
-    values = dict(config_values(config))
+    values = config_values(config)
     shaping = {f'"{key}"': values.pop(f'"{key}"', None) or None for key in _SHAPING_KEYS}  # 0 is as unset
     found = differences(versions() | values | shaping)
     if fatal := [sentence for name, sentence in found.items() if name in shaping]:

@@ -3,13 +3,15 @@
 import ipaddress
 import itertools
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 import psutil
 
 from ds_attn.errors import UsageError
+
+Value = TypeVar("Value")
 
 LOOPBACK = "127.0.0.1"
 # Whether ranks may run on one card: never, on a lone host that has no other, or always, on its first.
@@ -25,11 +27,6 @@ class Member:
     local_rank: int | None = None  # the launcher's
     cards: Sequence[str] = ()  # the UUIDs of the GPUs that it sees
     current_card: int = 0  # not 0 if the program has called `set_device`
-
-    @property
-    def machine(self) -> tuple[str, str]:
-        """Cloned hosts and containers can have one name."""
-        return self.host, self.address
 
 
 def address_towards(host: str) -> str:
@@ -110,11 +107,17 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {words}"
 
 
-def _ranks_by_machine(members: Sequence[Member]) -> list[list[int]]:
-    ranks: dict[tuple[str, str], list[int]] = {}
-    for rank, member in enumerate(members):
-        ranks.setdefault(member.machine, []).append(rank)
-    return list(ranks.values())
+def ranks_by_value(pairs: Iterable[tuple[int, Value]]) -> dict[Value, list[int]]:
+    """From `(rank, value)` pairs, the ranks that have each value."""
+    ranks: dict[Value, list[int]] = {}
+    for rank, value in pairs:
+        ranks.setdefault(value, []).append(rank)
+    return ranks
+
+
+def _ranks_by_machine(members: Sequence[Member]) -> Iterable[list[int]]:
+    """By name and address, since cloned hosts and containers can have one name."""
+    return ranks_by_value(enumerate((member.host, member.address) for member in members)).values()
 
 
 def _is_loopback(address: str) -> bool:

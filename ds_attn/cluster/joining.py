@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 
 from ds_attn._deepspeed import communication
-from ds_attn._deepspeed.accelerator import start_communication
 from ds_attn.cluster import hosts
 from ds_attn.cluster.hosts import LOOPBACK, Member, Sharing
 from ds_attn.cluster.launchers import Launch
@@ -70,7 +69,7 @@ def join_job(port: int = DEFAULT_PORT, sharing: Sharing = "never") -> Joined:
         _joined[dist.group.WORLD] = joined
         if dist.get_world_size() > 1 and not isinstance(sys.excepthook, _EndJobOnException):
             sys.excepthook = _EndJobOnException(joined.watch)
-    start_communication(port, None)
+    communication.start(port)
     return _joined[dist.group.WORLD]
 
 

@@ -18,13 +18,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ds_attn.cluster import activity
-from ds_attn.cluster.hosts import name_ranks
+from ds_attn.cluster.hosts import name_ranks, ranks_by_value
 from ds_attn.errors import UsageError
 
 TIMEOUT_VARIABLE = "DS_ATTN_TIMEOUT"
 _DEFAULT_TIMEOUT = 300.0
 _TIMEOUT_AFTER_SIGNAL = 15.0  # launchers kill the ranks 30 s after they pass a signal on
 _TIMEOUTS_TO_STALL = 6
+_TICKS_TO_SUSPECT = 5  # of silence, after which a report names the rank
 _SECONDS_TO_FAIL = 1.0  # for a rank with an error of its own to report that, and not its peer's death
 
 
@@ -89,7 +90,7 @@ class Watch:
         if links:
             threading.Thread(target=self._run, name="ds_attn watch", daemon=True).start()
             atexit.register(self.leave)
-            os.register_at_fork(after_in_child=self._close)  # a data loader must not keep a dead rank's open
+            os.register_at_fork(after_in_child=self._close)  # or a data loader would keep the links open
 
     def leave(self) -> None:
         """Tells the others that this rank's silence from now on is no fault."""
@@ -124,7 +125,7 @@ class Watch:
         time.sleep(self._tick if self._peers else 0)  # for their sockets to close
         peers = dict(self._peers)
         dead = [rank for rank, peer in peers.items() if peer.has_died]
-        silent = [rank for rank, peer in peers.items() if peer.silence > 5 * self._tick]
+        silent = [rank for rank, peer in peers.items() if peer.silence > _TICKS_TO_SUSPECT * self._tick]
         if dead or silent:
             return f"{self._name(dead or silent)} had {'died' if dead else 'gone silent'} before this error"
         return None
@@ -148,7 +149,7 @@ class Watch:
             self._listen(until=time.monotonic() + self._tick)
             self._judge_silence()
             if self._rank == 0 and self._judge_progress():
-                mark = activity.progress_mark()  # writing the warning was none
+                mark = activity.progress_mark()  # writing the warning is no progress
 
     def _listen(self, until: float) -> None:
         while (seconds := until - time.monotonic()) > 0:
@@ -216,19 +217,17 @@ class Watch:
 
     def _say(self, headline: str) -> None:
         """Adds what each rank is doing, as far as this one knows."""
-        ranks: dict[str, list[int]] = {self._status.doing: [self._rank]}
+        doing = {self._rank: self._status.doing}
         for rank, peer in self._peers.items():
-            is_lost = peer.has_died or peer.silence > 5 * self._tick
-            ranks.setdefault("last heard " * is_lost + peer.status.doing, []).append(rank)
-        lines = sorted((min(alike), f"  {self._name(alike)}: {words}") for words, alike in ranks.items())
-        text = "\n".join([headline, *(line for _, line in lines), ""])
+            is_lost = peer.has_died or peer.silence > _TICKS_TO_SUSPECT * self._tick
+            doing[rank] = "last heard " * is_lost + peer.status.doing
+        groups = ranks_by_value(sorted(doing.items()))
+        text = f"{headline}\n" + "".join(f"  {self._name(ranks)}: {what}\n" for what, ranks in groups.items())
         with contextlib.suppress(OSError):
             os.write(2, text.encode())  # not through `sys.stderr`, whose lock a stuck thread may hold
 
     def _name(self, ranks: Sequence[int]) -> str:
-        by_host: dict[str, list[int]] = {}
-        for rank in sorted(ranks):
-            by_host.setdefault(self._hosts[rank], []).append(rank)
+        by_host = ranks_by_value((rank, self._hosts[rank]) for rank in sorted(ranks))
         return " and ".join(f"{name_ranks(there)} on {host}" for host, there in by_host.items())
 
     def _send(self, message: dict[str, Any]) -> None:
