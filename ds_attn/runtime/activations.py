@@ -22,9 +22,9 @@ class ActivationStore:
         self._group = tensor_group if section.get("partition_activations") else None
         self._on_host = bool(section.get("cpu_checkpointing"))
         self._offloader = Offloader()
-        self._blocks = None
+        self._arena = None
         if section.get("contiguous_memory_optimization"):
-            self._blocks = _Blocks(section.get("number_checkpoints") or _CHECKPOINTS_PER_BLOCK)
+            self._arena = _Arena(section.get("number_checkpoints") or _CHECKPOINTS_PER_BLOCK)
         # Only data that every model rank holds can be split. Comparing makes the host wait, so it stops
         # after a step in which all was the same.
         self._comparing = True
@@ -37,18 +37,18 @@ class ActivationStore:
 
     def put(self, tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The tensor to save, and the function that turns it back into `tensor`."""
-        plain = self._group is None and not self._on_host and self._blocks is None
-        if plain or tensor.layout != torch.strided or 0 in tensor.stride() or tensor.numel() == 0:
-            return tensor, _unchanged  # an expanded tensor is smaller as it is
+        has_no_options = self._group is None and not self._on_host and self._arena is None
+        if has_no_options or not _is_worth_storing(tensor):
+            return tensor, lambda same: same
         data = tensor.detach()
         group = self._group if self._group is not None and self._is_replicated(data) else None
         piece = own_slice(data, group)
         device = torch.device("cpu") if self._on_host else data.device
         pinned = self._on_host and data.is_cuda
-        if self._blocks is None:
+        if self._arena is None:
             stored = torch.empty(len(piece), dtype=data.dtype, device=device, pin_memory=pinned)
         else:
-            stored = self._blocks.take(len(piece), data.dtype, device, pinned)
+            stored = self._arena.take(len(piece), data.dtype, device, pinned)
         if pinned:
             fetch = self._offloader.send(piece, stored)
         else:
@@ -80,11 +80,13 @@ class ActivationStore:
         return bool(extremes.sum() == 0)
 
 
-def _unchanged(tensor: Tensor) -> Tensor:
-    return tensor
+def _is_worth_storing(tensor: Tensor) -> bool:
+    """An expanded tensor is smaller as it is."""
+    is_dense = tensor.layout == torch.strided and 0 not in tensor.stride()
+    return tensor.is_floating_point() and is_dense and tensor.numel() > 0
 
 
-class _Blocks:
+class _Arena:
     """Cuts tensors of any size from large blocks. A block is freed with the last tensor cut from it."""
 
     def __init__(self, tensors_per_block: int) -> None:

@@ -10,7 +10,6 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -29,25 +28,17 @@ Result = TypeVar("Result")
 logger = logging.getLogger("ds_attn")
 
 
-@dataclass(eq=False)
 class CheckpointSettings:
     """One engine's. They hold while it runs, and elsewhere if it is the newest engine that is alive."""
 
-    store: ActivationStore = field(default_factory=lambda: ActivationStore({}, None))
-    keep_attention: bool = False
-    synchronize: bool = False
-    profile: bool = False
-
-    @classmethod
-    def from_section(
-        cls, section: Mapping[str, Any], tensor_group: ProcessGroup | None, keep_attention: bool
-    ) -> "CheckpointSettings":
-        return cls(
-            ActivationStore(section, tensor_group),
-            keep_attention,
-            bool(section.get("synchronize_checkpoint_boundary")),
-            bool(section.get("profile")),
-        )
+    def __init__(
+        self, section: Mapping[str, Any], group: ProcessGroup | None = None, keep_attention: bool = False
+    ) -> None:
+        """`section` is "activation_checkpointing", and `group` the model ranks that may split an input."""
+        self.store = ActivationStore(section, group)
+        self.keep_attention = keep_attention
+        self.synchronize = bool(section.get("synchronize_checkpoint_boundary"))
+        self.profile = bool(section.get("profile"))
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
@@ -65,7 +56,7 @@ class CheckpointSettings:
 
     @staticmethod
     def current() -> "CheckpointSettings":
-        return _in_force.get() or [CheckpointSettings(), *_alive][-1]
+        return _in_force.get() or [CheckpointSettings({}), *_alive][-1]
 
 
 _in_force: ContextVar[CheckpointSettings | None] = ContextVar("ds_attn_checkpoint_settings", default=None)
@@ -108,11 +99,8 @@ class _Input:
     """A segment's input. It is copied before the first run, in case that changes it in place."""
 
     def __init__(self, tensor: Tensor, places: list[int], store: ActivationStore) -> None:
-        self._unpack: Callable[[Tensor], Tensor]
         self.places, self._requires_grad = places, tensor.requires_grad
-        self._stored, self._unpack = (
-            store.put(tensor) if tensor.is_floating_point() else (tensor, lambda same: same)
-        )
+        self._stored, self._unpack = store.put(tensor)
         is_fixed = tensor.is_inference() or (tensor.layout == torch.strided and 0 in tensor.stride())
         is_fixed = is_fixed or (tensor.is_leaf and tensor.requires_grad)
         self._copy = tensor.detach().clone() if self._stored is tensor and not is_fixed else None
@@ -175,12 +163,10 @@ class _Segment:
             self.first_arguments = ()
             return self._run(args, kwargs, self._record_attention, "forward")
         leaves = list(self.leaves)
-        # Nothing is saved yet if `fn` itself differentiates.
-        tensors = (
-            [kept.to_save() for kept in self.inputs]
-            if self.saved is None
-            else self.saved.grad_fn.saved_tensors
-        )
+        if self.saved is None:  # `fn` itself differentiates, so its first run has not ended
+            tensors = [kept.to_save() for kept in self.inputs]
+        else:
+            tensors = self.saved.grad_fn.saved_tensors
         for kept, saved in zip(self.inputs, tensors, strict=True):
             tensor = kept.restore(saved)
             for index in kept.places:
@@ -196,11 +182,9 @@ class _Segment:
             intercept_forward(on_attention if self.settings.keep_attention else None),
         ):
             outputs = self.fn(*args, **kwargs)
-        return (
-            pytree.tree_map_only(Tensor, _recompute_before, outputs)
-            if self.deepspeed.under_zero3
-            else outputs
-        )
+        if self.deepspeed.under_zero3:
+            return pytree.tree_map_only(Tensor, _recompute_before, outputs)
+        return outputs
 
     def _record_attention(self, forward: Forward) -> tuple[Tensor, Tensor]:
         out, lse = forward()

@@ -30,7 +30,6 @@ class Setup:
     """What `initialize` has worked out for the engine."""
 
     mesh: Mesh
-    checkpointing: CheckpointSettings
     section: Section
 
 
@@ -47,7 +46,8 @@ class Engine(ExactEngine):
         self.mesh = setup.mesh
         self.replica_rank = setup.mesh.replica
         self.replica_count = setup.mesh.replicas
-        self._checkpointing = setup.checkpointing
+        section = arguments["config"].get("activation_checkpointing", {})
+        self._checkpointing = CheckpointSettings(section, setup.mesh.tensor, setup.section.keep_attention)
         self._portable = PortableCheckpoints(setup.mesh, setup.section)
         super().__init__(**arguments)
         self.added_loss = torch.zeros((), device=self.device)
@@ -144,13 +144,9 @@ class Engine(ExactEngine):
             return str(folder), self._portable.load(self, folder, *args, **kwargs)
         with self.in_charge():
             path, state = super().load_checkpoint(load_dir, tag, *args, **kwargs)
-        if (
-            path is not None
-            and self.lr_scheduler is not None
-            and "lr_scheduler" not in state
-            and "optimizer" in state
-        ):
-            apply_rates(self.lr_scheduler)  # they otherwise come with the optimizer's state
+        # DeepSpeed returns the parts that it has not loaded. The rates would have come with the optimizer's.
+        if path is not None and "optimizer" in state and "lr_scheduler" not in state:
+            apply_rates(self.lr_scheduler)
         return path, state
 
     def save_16bit_model(self, *args: Any, **kwargs: Any) -> bool:
@@ -174,9 +170,9 @@ class Engine(ExactEngine):
         return self.get_tensor_parallel_rank()
 
     def get_sequence_parallel_group(self) -> ProcessGroup | None:
-        return (
-            super().get_sequence_parallel_group() if self.sequence_parallel_size > 1 else self.mesh.sequence
-        )
+        if self.sequence_parallel_size > 1:
+            return super().get_sequence_parallel_group()
+        return self.mesh.sequence
 
     # To DeepSpeed each sequence rank is a replica; to users it holds a part of one replica's samples.
 
@@ -192,7 +188,7 @@ class Engine(ExactEngine):
         self.count_samples_by_replica()
 
     def deepspeed_io(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.mesh.sequence is not None and len(args) < 4:
+        if self.mesh.sequence is not None and len(args) < 4:  # the fourth would be the sampler
             given = kwargs.get("data_sampler")
             if given is None or type(given) is torch.utils.data.DistributedSampler:
                 shuffle = given.shuffle if given else kwargs.get("route", "train") == "train"

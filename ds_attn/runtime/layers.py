@@ -39,10 +39,7 @@ def number_layers(model: nn.Module, section: Section, mesh: Mesh) -> None:
 
 def check_section_has_readers(model: nn.Module, section: Section) -> None:
     """After the layers are configured. Collective, because a stage may have no attention."""
-    default = Section()
-    keys = [
-        key for key in (*Settings.model_fields, "layers") if getattr(section, key) != getattr(default, key)
-    ]
+    keys = section.model_dump(include={*Settings.model_fields, "layers"}, exclude_defaults=True)
     if not keys and section.row_ranks == 1:
         return
     has_reader = any(isinstance(one, Attention) or hasattr(one, "ds_attn_layer") for one in model.modules())

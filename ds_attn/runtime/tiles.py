@@ -33,6 +33,6 @@ def in_tiles(
         return function(hidden)
     sizes = [(tokens + index) // count for index in range(count)]
     tiles = hidden.reshape(1, tokens, hidden.shape[-1]).split(sizes, 1)
-    with CheckpointSettings().in_force():  # a tile is not worth a trip to the host
+    with CheckpointSettings({}).in_force():  # a tile is not worth a trip to the host
         results = [checkpoint_modules([owner], function, tile) for tile in tiles]
     return torch.cat(results, 1).view(*hidden.shape[:-1], -1)

@@ -27,12 +27,12 @@ from ds_attn.config.deepspeed_json import (
     precision_of,
     zero_stage_of,
 )
+from ds_attn.config.paths import value_at
 from ds_attn.config.section import Section, parse_section
 from ds_attn.parallel.collectives import gather_objects, size_of
 from ds_attn.parallel.mesh import Mesh
 from ds_attn.pipeline.adoption import adopt_module
 from ds_attn.pipeline.engine import PipelineEngine
-from ds_attn.runtime.checkpointing import CheckpointSettings
 from ds_attn.runtime.engine import Engine, Setup
 from ds_attn.runtime.layers import (
     check_section_has_readers,
@@ -88,11 +88,8 @@ def initialize(
     model_parameters = _configure(model, section, mesh, optimizer, model_parameters)
     _fit_to_ranks(settings, model, mesh)
 
-    checkpointing = CheckpointSettings.from_section(
-        settings.get("activation_checkpointing", {}), mesh.tensor, section.keep_attention
-    )
     engine, *rest = initialize_with(
-        functools.partial(engine_class, setup=Setup(mesh, checkpointing, section)),
+        functools.partial(engine_class, setup=Setup(mesh, section)),
         model,
         args=_without_config(args),
         optimizer=optimizer,
@@ -120,6 +117,7 @@ def _one_config(args: Any, *given: ConfigSource | None) -> ConfigSource:
 
 
 def _without_config(args: Any) -> Any:
+    """What DeepSpeed needs of `args`. It would refuse a config there beside the one that we pass."""
     if args is None:
         return None
     if hasattr(args, "local_rank"):  # the engine reads it from the environment, as under mpirun it must
@@ -140,7 +138,7 @@ def _complete(settings: DeepSpeedJson, model: nn.Module, optimizer: Any, lr_sche
     resolve_auto(settings, known)
     if optimizer is None and settings.get("optimizer"):
         settings["optimizer"]["type"] = optimizer_type(settings["optimizer"]["type"])
-    accumulation = str(settings.get("data_types", {}).get("grad_accum_dtype"))
+    accumulation = str(value_at(settings, "data_types.grad_accum_dtype"))
     if "32" in accumulation and precision_of(settings) != "float32" and zero_stage_of(settings) == 0:
         raise ValueError(
             '"data_types.grad_accum_dtype" in fp32 needs "zero_optimization": {"stage": 1} or above'

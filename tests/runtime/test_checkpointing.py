@@ -40,7 +40,7 @@ def configure():
     with contextlib.ExitStack() as stack:
 
         def use(section, keep_attention=False):
-            settings = checkpointing.CheckpointSettings.from_section(section, None, keep_attention)
+            settings = checkpointing.CheckpointSettings(section, None, keep_attention)
             stack.enter_context(settings.in_force())
 
         yield use
@@ -169,7 +169,7 @@ def test_partitioning_over_two_model_ranks(stages, zero, section):
 
 
 def checkpoint_different_data():
-    settings = checkpointing.CheckpointSettings.from_section(PARTITION, dist.group.WORLD, False)
+    settings = checkpointing.CheckpointSettings(PARTITION, dist.group.WORLD, False)
     settings.become_default()
     for length in (4, 4, 4 + dist.get_rank()):
         hidden = (torch.arange(length) + dist.get_rank() / 2).requires_grad_()

@@ -12,7 +12,7 @@ LAYERS, SIZE = 12, 2**24
 
 def step(section, change):
     """The input's gradient over two micro-batches in flight, and the peak of memory in inputs."""
-    settings = CheckpointSettings.from_section(section, None, False)
+    settings = CheckpointSettings(section, None, False)
     start = torch.linspace(-1, 1, SIZE, device="cuda", requires_grad=True)
     torch.cuda.reset_peak_memory_stats()
     before, losses = torch.cuda.memory_allocated(), []
