@@ -9,7 +9,8 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.runtime import engine as stock
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.fp16.loss_scaler import LossScaleConfig, LossScaleProfile
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ds_attn._deepspeed import experts, optimizers
 from ds_attn._deepspeed.gradients import StepGradients
@@ -17,7 +18,7 @@ from ds_attn._deepspeed.grid import GlobalGroups
 from ds_attn._deepspeed.internals import replaced
 from ds_attn._deepspeed.keys import runs_its_own_way, warn_once
 from ds_attn._deepspeed.muon import Orthogonalized
-from ds_attn._deepspeed.parameters import forget_master, link_masters
+from ds_attn._deepspeed.parameters import forget_masters, link_masters
 from ds_attn._deepspeed.ties import Tie
 from ds_attn._deepspeed.zero2_gradients import Zero2Gradients
 from ds_attn._deepspeed.zero3 import ShardedWeights, intercept_collectives, parted_error
@@ -25,6 +26,7 @@ from ds_attn._deepspeed.zero3_gradients import Zero3Gradients
 from ds_attn._deepspeed.zero_gradients import Bf16Gradients
 from ds_attn.parallel.mesh import Mesh
 
+_GRADIENTS_BY_ZERO_STAGE = (StepGradients, Zero2Gradients, Zero2Gradients, Zero3Gradients)
 # With these, DeepSpeed's own CPU Adam does part of the offloading.
 _NEEDS_CPU_ADAM = (
     "fp16_master_weights_and_gradients",
@@ -53,8 +55,7 @@ class ExactEngine(DeepSpeedEngine):
     # Building the optimizer
 
     def _configure_optimizer(self, client_optimizer: Any, model_parameters: Any) -> None:
-        for parameter in self.module.parameters():
-            forget_master(parameter)
+        forget_masters(self.module)
         earlier = {key for parameter in self.module.parameters() for key in _accumulate_hooks(parameter)}
         if self.has_moe_layers and not isinstance(client_optimizer, torch.optim.Optimizer):
             model_parameters = experts.with_expert_groups(model_parameters)
@@ -67,12 +68,8 @@ class ExactEngine(DeepSpeedEngine):
         if isinstance(self.basic_optimizer, Orthogonalized):
             self.basic_optimizer.follow(self.optimizer)
         if not runs_its_own_way(self.config):
-            kinds = (StepGradients, Zero2Gradients, Zero2Gradients, Zero3Gradients)
-            kind = (
-                Bf16Gradients
-                if isinstance(self.optimizer, BF16_Optimizer)
-                else kinds[self.zero_optimization_stage()]
-            )
+            is_bf16 = isinstance(self.optimizer, BF16_Optimizer)
+            kind = Bf16Gradients if is_bf16 else _GRADIENTS_BY_ZERO_STAGE[self.zero_optimization_stage()]
             self.gradients = kind(self, self.ties)
             if isinstance(self.optimizer, optimizers.HalfPrecisionOptimizer):
                 self.optimizer.settle_gradients = self.gradients.settle
@@ -110,7 +107,7 @@ class ExactEngine(DeepSpeedEngine):
         return allowed
 
     def zero_contiguous_gradients(self) -> bool:
-        # Its other way averages experts over the wrong ranks.
+        # Without contiguous gradients, ZeRO averages experts over the wrong ranks.
         return self.has_moe_layers or (super().zero_contiguous_gradients() and not self.needs_no_reduction())
 
     def zero_reduce_scatter(self) -> bool:
@@ -134,6 +131,8 @@ class ExactEngine(DeepSpeedEngine):
             return super()._configure_zero_optimizer(optimizer)
 
     def _configure_fp16_optimizer(self, optimizer: Any, low_precision_dtype: torch.dtype) -> Any:
+        if runs_its_own_way(self.config):
+            return super()._configure_fp16_optimizer(optimizer, low_precision_dtype)
         scaling = LossScaleConfig(
             low_precision_dtype=low_precision_dtype,
             dynamic_loss_scale=self.dynamic_loss_scale(),
@@ -142,8 +141,6 @@ class ExactEngine(DeepSpeedEngine):
             profile=LossScaleProfile.FUSED,  # the profile that obeys "initial_scale_power"
             initial_dynamic_scale=self.initial_dynamic_scale(),
         )
-        if runs_its_own_way(self.config):
-            return super()._configure_fp16_optimizer(optimizer, low_precision_dtype)
         return optimizers.HalfPrecisionOptimizer(
             optimizer,
             loss_scale_config=scaling,
@@ -152,12 +149,9 @@ class ExactEngine(DeepSpeedEngine):
         )
 
     def _scheduler_from_config(self, optimizer: Any) -> Any:
-        name = self.scheduler_name()
-        return (
-            None
-            if name is None
-            else optimizers.make_scheduler(name, self.scheduler_params() or {}, optimizer)
-        )
+        if (name := self.scheduler_name()) is None:
+            return None
+        return optimizers.make_scheduler(name, self.scheduler_params() or {}, optimizer)
 
     # Passes
 
@@ -212,7 +206,7 @@ class ExactEngine(DeepSpeedEngine):
     def _drop_gradients(self) -> None:
         if self.gradients is None:
             super().zero_grad()
-        else:  # DeepSpeed's leaves what ZeRO has already taken
+        else:  # DeepSpeed's `zero_grad` would leave what ZeRO has already taken
             self.gradients.discard()
 
     def run_users_hooks_first(self) -> None:
@@ -272,17 +266,12 @@ class ExactEngine(DeepSpeedEngine):
         return contextlib.nullcontext()
 
     def _take_model_step(self, lr_kwargs: Any) -> None:
-        if (
-            self.optimizer is self.basic_optimizer
-            and self.gradient_clipping() == 0
-            and self.gradients is not None
-        ):
-            self.clip_fp32_gradients()
-        # Given no metric, DeepSpeed would pass this one the batch size. Its owner steps it instead.
-        is_starved = (
-            isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) and not lr_kwargs
-        )
-        with self.around_update(), replaced(self, "lr_scheduler", None if is_starved else self.lr_scheduler):
+        is_unwrapped = self.optimizer is self.basic_optimizer
+        if is_unwrapped and self.gradients is not None and self.gradient_clipping() == 0:
+            self.clip_fp32_gradients()  # it also settles the gradients, but DeepSpeed calls it only to clip
+        # Given no metric, DeepSpeed would pass this scheduler the batch size. Its owner steps it instead.
+        no_metric = isinstance(self.lr_scheduler, ReduceLROnPlateau) and not lr_kwargs
+        with self.around_update(), replaced(self, "lr_scheduler", None if no_metric else self.lr_scheduler):
             super()._take_model_step(lr_kwargs)
 
     # Batch sizes
@@ -321,13 +310,10 @@ class ExactEngine(DeepSpeedEngine):
         super().destroy()
         if hasattr(self.optimizer, "unregister_grad_acc_post_hooks"):
             self.optimizer.unregister_grad_acc_post_hooks()
-        module: nn.Module = self.module
-        for parameter in module.parameters():
-            forget_master(parameter)
-        experts.forget_groups(module)
+        forget_masters(self.module)
+        experts.forget_groups(self.module)
         GlobalGroups.release(self.mpu)
 
 
 def _accumulate_hooks(parameter: Tensor) -> dict[int, Any]:
-    hooks = parameter._post_accumulate_grad_hooks
-    return {} if hooks is None else hooks
+    return parameter._post_accumulate_grad_hooks or {}

@@ -108,6 +108,5 @@ def set_loss_scale(engine: DeepSpeedEngine, state: dict[str, float] | None) -> N
 def _dynamic_scaler(engine: DeepSpeedEngine) -> Any:
     if not (engine.fp16_enabled() and engine.dynamic_loss_scale()):
         return None
-    return getattr(engine.optimizer, "loss_scale_config", None) or getattr(
-        engine.optimizer, "loss_scaler", None
-    )
+    optimizer = engine.optimizer
+    return getattr(optimizer, "loss_scale_config", None) or getattr(optimizer, "loss_scaler", None)

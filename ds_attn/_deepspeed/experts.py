@@ -109,7 +109,6 @@ def _writer(engine: DeepSpeedEngine, experts: dict[str, nn.Parameter]) -> int:
 
 
 def _unsharded_masters(engine: DeepSpeedEngine) -> dict[Any, Tensor]:
-    pairs = (
-        [] if engine.zero_optimization() or engine.basic_optimizer is None else masters_of(engine.optimizer)
-    )
-    return {parameter: master for master, (parameter,) in pairs}
+    if engine.zero_optimization() or engine.basic_optimizer is None:
+        return {}
+    return {parameter: master for master, (parameter,) in masters_of(engine.optimizer)}

@@ -19,7 +19,7 @@ def topology_of(engine: deepspeed.PipelineEngine) -> dict[str, Any]:
         "stage boundaries": [int(part) for part in engine.module.parts],
         "chunks' stages": list(engine.module.owners),
         "replicas": engine.dp_world_size,
-        "model ranks": engine.grid.get_slice_parallel_world_size(),
+        "model ranks": engine.module.model_ranks,
         "ZeRO stage": int(engine.zero_optimization_stage()),
     }
 
@@ -53,15 +53,14 @@ def save_layers(engine: deepspeed.PipelineEngine, folder: str, *, skip_frozen: b
 
 def load_layers(engine: deepspeed.PipelineEngine, folder: str, *, strict: bool) -> None:
     stage: StockModule = engine.module
-    model_ranks = engine.grid.get_slice_parallel_world_size()
     for index, layer in stage.own_layers():
         files = stage.layer_files(folder, index)
         if not files and (not stage.calls_directly(index) or not strict):
             continue  # DeepSpeed writes no file for a tied layer with a `forward_fn`; its other use has one
-        if len(files) != model_ranks:
+        if len(files) != stage.model_ranks:
             raise ValueError(
                 f"{folder} has {len(files)} files for layer {index}, and this model has "
-                f"{model_ranks} model ranks. Load it with the layers and the model ranks that saved it."
+                f"{stage.model_ranks} model ranks. Load it with the layers and the model ranks that saved it."
             )
         state = engine.checkpoint_engine.load(
             files[engine.grid.get_slice_parallel_rank()], map_location="cpu"

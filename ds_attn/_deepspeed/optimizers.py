@@ -13,7 +13,7 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch import Tensor
 
 from ds_attn._deepspeed.internals import replaced
-from ds_attn._deepspeed.parameters import Fragment, master_fragment
+from ds_attn._deepspeed.parameters import Fragment, master_fragment, masters_of
 from ds_attn.advice import nearest
 
 logger = logging.getLogger("ds_attn")
@@ -167,11 +167,7 @@ class HalfPrecisionOptimizer(FP16_UnfusedOptimizer):
 
     def __init__(self, optimizer: Any, **options: Any) -> None:
         super().__init__(optimizer, **options)
-        self._pairs = [
-            pair
-            for halves, masters in zip(self.fp16_groups, self.fp32_groups, strict=True)
-            for pair in zip(halves, masters, strict=True)
-        ]
+        self._pairs: list[tuple[Any, Tensor]] = [(half, master) for master, (half,) in masters_of(self)]
         for _, master in self._pairs:
             master.data = master.data.contiguous()
 

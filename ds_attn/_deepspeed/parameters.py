@@ -107,10 +107,11 @@ def cut_over(parameter: Any) -> ProcessGroup | None:
     return group if size_of(group) > 1 else None
 
 
-def forget_master(parameter: Tensor) -> None:
-    """Drop the links to the master of an engine that is no longer this parameter's."""
-    for link in ("_ds_attn_fragment", "_ds_attn_cut_over", "_hp_mapping", "_dp_group"):
-        vars(parameter).pop(link, None)
+def forget_masters(model: torch.nn.Module) -> None:
+    """Drop the parameters' links to the masters of an engine that is no longer this model's."""
+    for parameter in model.parameters():
+        for link in ("_ds_attn_fragment", "_ds_attn_cut_over", "_hp_mapping", "_dp_group"):
+            vars(parameter).pop(link, None)
 
 
 @torch.no_grad()

@@ -31,10 +31,9 @@ def find_ties(module: StockModule, device: torch.device) -> list[Tie]:
         shared = spec.parameters() if isinstance(spec, nn.Module) else ()
         for key in [spec.key] if isinstance(spec, TiedLayerSpec) else shared:
             holders.setdefault(key, set()).add(module.stage_owner(index))
-    pipelines = module.topology().get_axis_comm_lists("pipe")
     groups = {
         stages: dist.new_subgroups_by_enumeration(
-            [[ranks[stage] for stage in stages] for ranks in pipelines]
+            [[ranks[stage] for stage in stages] for ranks in module.pipelines]
         )[0]
         for stages in sorted({tuple(sorted(stages)) for stages in holders.values() if len(stages) > 1})
     }

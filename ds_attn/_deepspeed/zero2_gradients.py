@@ -27,12 +27,10 @@ class Zero2Gradients(ZeroGradients):
         self._order = list(reversed(self.parameters))
         self._queue: collections.deque[Tensor] | None = None
         self._arrived: dict[Tensor, int] = {}
-        self._places: dict[Tensor, int] = {}
         self._is_alone = engine.seq_dp_world_size == 1 and not engine.has_moe_layers
         # Ranks that exchange activations would block each other, if one reduced while another still waited.
-        self._streams = (
-            not engine.has_moe_layers and engine.mesh.sequence is None and engine.sequence_parallel_size == 1
-        )
+        shares_rows = engine.mesh.sequence is not None or engine.sequence_parallel_size > 1
+        self._queues = not (self._is_alone or engine.has_moe_layers or shares_rows)
         zero.scaled_global_norm = lambda: self.norm
         if zero.compute_grad_norm:  # an overflow shows in the norm, so the scan for one is a pass too many
             zero.check_overflow = lambda partition_gradients=True: None
@@ -54,7 +52,7 @@ class Zero2Gradients(ZeroGradients):
     def arrive(self, parameter: Tensor) -> None:
         if self._is_alone:
             self.hand_over(parameter)
-        elif self._streams:
+        elif self._queues:
             self._arrived.setdefault(parameter, len(self._arrived))
             if self._queue is None:
                 self._queue = collections.deque(filter(self.is_due, self._order))
@@ -66,24 +64,22 @@ class Zero2Gradients(ZeroGradients):
         for parameter in filter(self.is_due, self._order):
             if not self._is_alone or self.zero.cpu_offload or self.gradient_of(parameter) is not None:
                 self.hand_over(parameter)
-        if self._streams and not self._is_alone and self.zero.partition_gradients:
+        if self._queues and self.zero.partition_gradients:
             for parameter in self._order:
                 if parameter not in self.out_of_reach:
                     place = self._arrived.get(parameter, len(self._order) * self.engine.seq_dp_world_size)
-                    self._places[parameter] = max(place, self._places.get(parameter, 0))
+                    self.places[parameter] = max(place, self.places.get(parameter, 0))
 
     def start_round(self) -> None:
         super().start_round()
         self._queue = None
         self._arrived.clear()
 
-    def places(self) -> dict[Tensor, int]:
-        return self._places
-
-    def learn(self, totals: Totals) -> None:
-        if self._streams and not self._is_alone:
+    def end_step(self, totals: Totals) -> None:
+        super().end_step(totals)
+        if self._queues:
             self._order.sort(key=totals.place_of)
-        self._places = {}
+        self.places = {}
 
     def take(self, parameter: Tensor) -> None:
         if not self.engine.needs_no_reduction():

@@ -14,17 +14,16 @@ from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ds_attn._deepspeed.leaves import mark_leaf
 from ds_attn.parallel.collectives import gather_objects
 from ds_attn.parallel.lockstep import Collective, Lockstep
-
-__all__ = ["ShardedWeights", "intercept_collectives", "level_id_counters", "mark_leaf", "parted_error"]
 
 # Torch 2.13 has renamed two of them, and warns at each call by the old name.
 _COLLECTIVES = {
     "all_gather": getattr(dist, "all_gather_single", dist.all_gather_into_tensor),
     "reduce_scatter": getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor),
 }
+# ZeRO-3's hooks that gather a module's weights, and how a report of parted replicas words each.
+_FETCHES = {"pre_sub_module_forward_function": "ran", "pre_sub_module_backward_function": "went back to"}
 _in_pass: list["ShardedWeights"] = []  # not by thread: autograd runs a backward pass on its own
 
 
@@ -38,11 +37,8 @@ class ShardedWeights:
         self._lockstep = Lockstep(self._group, self._issue_empty) if self._group.size() > 1 else None
         self._borrowed = 0
         self._names = {module: name for name, module in self.module.named_modules()}
-        hooks, noting = self._hooks, functools.partial(functools.partial, self._fetch)
-        hooks.pre_sub_module_forward_function = noting(hooks.pre_sub_module_forward_function, "ran")
-        hooks.pre_sub_module_backward_function = noting(
-            hooks.pre_sub_module_backward_function, "went back to"
-        )
+        for name, verb in _FETCHES.items():
+            setattr(self._hooks, name, functools.partial(self._fetch, getattr(self._hooks, name), verb))
 
     def _fetch(self, fetch: Callable[[nn.Module], None], verb: str, module: nn.Module) -> None:
         self.note(f'{verb} "{self._names.get(module, "")}" ({type(module).__name__})')

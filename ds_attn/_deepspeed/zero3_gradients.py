@@ -29,13 +29,11 @@ class Zero3Gradients(ZeroGradients):
         self._in_step: set[Tensor] = set()
         for parameter in self._in_leaves:
             self.hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
-        for module in filter(lambda module: vars(module).get("_z3_leaf"), engine.module.modules()):
-            if "ds_id" in vars(module) and (
-                own := [one for one in module.parameters() if one in self._in_leaves]
-            ):
-                self.hooks += LeafWatch(
-                    module, engine.device, functools.partial(self._finish_leaf, own)
-                ).handles
+        for module in engine.module.modules():
+            is_outermost_leaf = vars(module).get("_z3_leaf") and "ds_id" in vars(module)
+            if is_outermost_leaf and (own := [one for one in module.parameters() if one in self._in_leaves]):
+                finish = functools.partial(self._finish_leaf, own)
+                self.hooks += LeafWatch(module, engine.device, finish).handles
 
     def _finish_leaf(self, parameters: list[Tensor]) -> None:
         self._finished.update(parameters)
@@ -92,7 +90,8 @@ class Zero3Gradients(ZeroGradients):
             pairs = zip(parameters, self.zero.averaged_gradients[index], strict=True)
             yield from (pair for pair in pairs if pair[0] in self._in_step)  # others may be the last step's
 
-    def learn(self, totals: Totals) -> None:
+    def end_step(self, totals: Totals) -> None:
+        super().end_step(totals)
         self._in_step.clear()
 
     def discard(self) -> None:

@@ -31,11 +31,12 @@ class ZeroGradients(StepGradients):
         super().__init__(engine, ties)
         self.zero = zero = engine.optimizer
         self.parameters = dict.fromkeys(self.trained())
-        self.held: dict[Tensor, Tensor | None] = {tie.parameter: None for tie in ties}
+        self.held: dict[Tensor, Tensor | None] = {tie.parameter: None for tie in ties}  # tied gradients
         self.used: set[Tensor] = set()  # in this step, on this rank
         self.handed: set[Tensor] = set()  # in this round
         self.elsewhere: Collection[Tensor] = ()  # what this round leaves out
         self.out_of_reach: Collection[Tensor] = ()  # what belongs to other chunks
+        self.places: dict[Tensor, int] = {}  # how late each gradient has arrived, where the order can change
         self.rounds = 0
         self.is_open = not engine.pipeline_parallelism  # if not, gradients wait in `.grad`
         self.sum_dtype = engine.get_data_types()[1]
@@ -142,13 +143,10 @@ class ZeroGradients(StepGradients):
         if not self.rounds:  # nothing has been reduced since the last step, or since `discard`
             self.zero.set_gradient_accumulation_boundary(True)
             self._end_round()
-        totals = self.take_census(self.shares(), self.used, self.places())
-        self.norm = torch.tensor(
-            math.sqrt(totals.squares)
-        )  # the step's one wait: ZeRO's tests of it are free
-        self.learn(totals)
-        self.used.clear()
-        self.rounds = 0
+        totals = self.take_census(self.shares(), self.used, self.places)
+        # The step's one wait for the device. With the norm on the host, ZeRO's tests of it add none.
+        self.norm = torch.tensor(math.sqrt(totals.squares))
+        self.end_step(totals)
         with holding_still(self.zero, [one for one in self.parameters if not totals.is_used(one)]):
             self._update(closure)
 
@@ -171,11 +169,10 @@ class ZeroGradients(StepGradients):
         self.rounds, self.is_open = 0, not self.engine.pipeline_parallelism
         self.start_round()
 
-    def places(self) -> dict[Tensor, int]:
-        return {}
-
-    def learn(self, totals: Totals) -> None:
-        pass
+    def end_step(self, totals: Totals) -> None:
+        """Get ready for the next step, just before this one's update."""
+        self.used.clear()
+        self.rounds = 0
 
     def gradient_of(self, parameter: Tensor) -> Tensor | None:
         return parameter.grad

@@ -8,10 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ds_attn.backends.interface import Documents, Options
+from ds_attn.backends.interface import Documents, Integers, Options
 from ds_attn.ops import Packing
-
-Integers = NDArray[np.int64]
 
 _BLOCKS_PER_RANK = 2048  # queries are dealt in blocks, so that the search does not grow with the length
 _TOLERANCE = 0.005  # of a rank's work; among stretches this good, it takes the one that moves the least

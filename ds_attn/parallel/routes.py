@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ds_attn.parallel.dealing import Integers
+from ds_attn.backends.interface import Integers
 
 
 class Route:
