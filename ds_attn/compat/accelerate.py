@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from ds_attn.config.section import Section, parse_section
+from ds_attn.config.section import parse_section
 
 _OWN_BATCHES = (
     "Trainer and accelerate give every rank a batch of its own, and ranks that share the work of one need "
@@ -51,7 +51,7 @@ def _check(values: Mapping[str, Any]) -> None:
             stacklevel=1,
         )
         return
-    section, default = parse_section(values), Section()
+    changed = parse_section(values).model_dump(exclude_defaults=True)
     for key, reason in _REFUSED.items():
-        if getattr(section, key, None) != getattr(default, key, None):
+        if key in changed:
             raise ValueError(f'"ds_attn.{key}" cannot apply: {reason}')

@@ -39,12 +39,13 @@ def counts_tokens(positions: Any, batch: int, seq: int) -> bool:
     return is_integer and seq > 1 and positions.shape in ((batch, seq), (1, seq))
 
 
-def restarts(positions: Tensor, real: Tensor) -> Tensor:
+def restarts(positions: Tensor, real: Tensor | None) -> Tensor:
     """For each place but the first, whether a document starts there.
 
     One does where the positions go back or stay at the row's lowest. They may jump ahead, as they do for
-    tokens that stand for more text, and count padding or not.
+    tokens that stand for more text, and count padding or not. Without `real`, -1 marks padding.
     """
+    real = positions >= 0 if real is None else real
     positions = positions.to(real.device).expand(real.shape)
     places = torch.arange(real.shape[1], device=real.device)
     previous = torch.where(real, places, -1).cummax(1).values[:, :-1]
@@ -55,10 +56,8 @@ def restarts(positions: Tensor, real: Tensor) -> Tensor:
 
 def places_in_documents(positions: Tensor, real: Tensor | None, rule: Rule) -> Tensor:
     """Each token's index from the start of its document. One alone in its row counts its padding too."""
-    if rule.document_numbers is None:
-        starts = restarts(positions, positions >= 0 if real is None else real)
-    else:
-        starts = rule.document_numbers.diff() != 0
+    numbers = rule.document_numbers
+    starts = restarts(positions, real) if numbers is None else numbers.diff() != 0
     if real is not None:
         starts = starts | (real[:, 1:] & (real.cumsum(1)[:, :-1] == 0) & starts.any(1, keepdim=True))
     return torch.arange(positions.shape[1], device=starts.device) - _runs(starts)[0]

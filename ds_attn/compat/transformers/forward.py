@@ -184,11 +184,10 @@ def _own_positions(passed: Any, mask: Mask, module: nn.Module, q: Tensor, k: Ten
     positions = passed if counts_tokens(passed, batch, seq) else mask.positions
     config = getattr(module, "config", None)
     may_cross = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
-    is_own = (
-        counts_tokens(positions, batch, seq) and seq == k.shape[1] and (mask.rule.causal or not may_cross)
-    )
+    if counts_tokens(positions, batch, seq) and seq == k.shape[1] and (mask.rule.causal or not may_cross):
+        return positions
     # A rank's slice of a row may be one token long.
-    return positions if is_own else passed if seq == k.shape[1] == 1 and isinstance(passed, Tensor) else None
+    return passed if seq == k.shape[1] == 1 and isinstance(passed, Tensor) else None
 
 
 def _packing(positions: Tensor | None, mask: Mask, others: dict[str, Any]) -> Packing | None:
@@ -225,11 +224,7 @@ def _check_model_can_pack(
     cu_q, real = others.get("cu_seq_lens_q"), mask.real
     is_packed = cu_q is not None and len(cu_q) - 1 > batch
     if positions is not None and not is_packed:
-        is_packed = _once(
-            "is packed",
-            (positions, real),
-            lambda: bool(restarts(positions, positions >= 0 if real is None else real).any()),
-        )
+        is_packed = _once("is packed", (positions, real), lambda: bool(restarts(positions, real).any()))
     if is_packed:
         raise ValueError(reason)
 
@@ -244,11 +239,8 @@ def _as_in_our_layers(
     position_ids: Tensor | None, mask: Mask, layer: LayerAttention, q: Tensor
 ) -> tuple[Positions, Packing | None]:
     """For trees, and rows that ranks share: the model's own mask knows of neither."""
-    key, real, size = (
-        _key_that_needs_positions(layer) or "a pipeline",
-        mask.padding_mask,
-        mask.rule.chunk_size,
-    )
+    key = _key_that_needs_positions(layer) or "a pipeline"
+    real, size = mask.padding_mask, mask.rule.chunk_size
     if position_ids is None:
         raise ValueError(f"{key} needs position_ids for all keys: pass them, and no cache that holds tokens")
     if mask.rule.blocks is not None or mask.holes is not None:

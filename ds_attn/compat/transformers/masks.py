@@ -104,7 +104,7 @@ def describe_mask(
     )  # fmt: skip
     if positions is None or visible is None:
         return visible
-    numbers = pad(restarts(positions, positions >= 0 if real is None else real), (1, 0)).cumsum(1)[:, None]
+    numbers = pad(restarts(positions, real), (1, 0)).cumsum(1)[:, None]
     return visible & (numbers[..., None] == pad(numbers, (0, kv_length - filled))[..., None, :])
 
 
