@@ -6,6 +6,7 @@ the scores again, so both passes need memory linear in the length.
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -130,16 +131,12 @@ class _Tokens:
         position = start[:, None] + np.minimum(steps, length[:, None] - 1)
         self.places = row[:, None], position
         document, step = np.nonzero(steps < length[:, None])
-        self.row, self.position, self.length, self._real, self._home = (
-            torch.as_tensor(array, device=device)
-            for array in (
-                row[:, None],
-                position,
-                length[:, None, None, None],
-                np.stack([document, step]),
-                np.stack([row[document], position[document, step]]),
-            )
-        )
+        on_device = partial(torch.as_tensor, device=device)
+        self.row, self.position = map(on_device, self.places)
+        self.length = on_device(length[:, None, None, None])
+        # Each token that is no repeat: where it lies in the stack, and where in the batch.
+        self._real = on_device(np.stack([document, step]))
+        self._home = on_device(np.stack([row[document], position[document, step]]))
 
     def take(self, x: Tensor) -> Tensor:
         """`[batch, seq, heads, ...]` to a new `[documents, heads, longest, ...]`."""
@@ -154,18 +151,13 @@ class _Stack:
     """Documents that are computed together."""
 
     def __init__(self, documents: Documents, chosen: Integers, device: torch.device) -> None:
-        row, q_length, k_length = (
-            documents.row[chosen],
-            documents.q_length[chosen],
-            documents.k_length[chosen],
-        )
+        row = documents.row[chosen]
+        q_length, k_length = documents.q_length[chosen], documents.k_length[chosen]
         self.numbers = torch.as_tensor(chosen, device=device)
         self.queries = _Tokens(row, documents.q_start[chosen], q_length, device)
         self.keys = _Tokens(row, documents.k_start[chosen], k_length, device)
-        self.least_offset, self.most_offset = (
-            int((k_length - q_length).min()),
-            int((k_length - q_length).max()),
-        )
+        offsets = k_length - q_length  # the key that lines up with each document's first query
+        self.least_offset, self.most_offset = int(offsets.min()), int(offsets.max())
         self._hidden_blocks: dict[Layout, Tensor] = {}
         self.spans = self.depth = None
         if (spans := documents.spans) is not None:

@@ -37,7 +37,7 @@ class Arguments:
     sinks: Annotated[Tensor | None, checks.per_head] = None
     alibi_slopes: Annotated[Tensor | None, checks.slopes] = None
     bias: Annotated[Tensor | None, checks.per_pair] = None
-    dropout_p: Annotated[float, checks.share] = 0.0
+    dropout_p: Annotated[float, checks.fraction] = 0.0
     deterministic: Annotated[bool | None, checks.flag] = None
     return_lse: bool = False
     backend: Annotated[str, checks.backend_name] = "auto"

@@ -10,7 +10,7 @@ from ds_attn.ops.placement import Contents, Placement, dense_placement
 from ds_attn.ops.rearranged import Batched, Rearranged
 
 
-class Call(NamedTuple):
+class CheckedCall(NamedTuple):
     """Everything about a call but its tensors."""
 
     backend: Passes
@@ -49,11 +49,11 @@ def place(inputs: Inputs, contents: Contents | None, options: Options) -> Placem
     return placement
 
 
-def prepare(inputs: Inputs, contents: Contents | None, options: Options, backend_name: str) -> Call:
+def prepare(inputs: Inputs, contents: Contents | None, options: Options, backend_name: str) -> CheckedCall:
     placement = place(inputs, contents, options)
     backend: Passes = backends.select(backend_name, inputs, options)
     if placement.flattened or placement.q_order is not None or placement.k_order is not None:
         backend = Rearranged(backend, placement)
-    if inputs.q.ndim == 3 and backend is not backends.load("cuda"):
+    if inputs.q.ndim == 3 and backend is not backends.load("cuda"):  # which alone takes packed tensors
         backend = Batched(backend)
-    return Call(backend, placement.documents, options)
+    return CheckedCall(backend, placement.documents, options)

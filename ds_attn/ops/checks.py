@@ -116,7 +116,7 @@ def positive(name: str, value: Any) -> float:
     return number
 
 
-def share(name: str, value: Any) -> float:
+def fraction(name: str, value: Any) -> float:
     if not 0 <= (number := finite(name, value)) < 1:
         raise ValueError(f"{name} must be at least 0 and below 1, got {number}")
     return number

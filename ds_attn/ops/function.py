@@ -9,7 +9,7 @@ from ds_attn import backends
 from ds_attn.backends.interface import Inputs, Options
 from ds_attn.ops import known_calls, replay, traced
 from ds_attn.ops.arguments import Arguments, with_signature_of
-from ds_attn.ops.call import Call, for_each_input, place, prepare
+from ds_attn.ops.call import CheckedCall, for_each_input, place, prepare
 from ds_attn.ops.placement import Contents
 
 
@@ -53,7 +53,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
     return out, (lse if q.ndim == 4 else lse[0]).mT.contiguous()
 
 
-def checked_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> tuple[Call, tuple[Any, ...]]:
+def checked_call(
+    q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]
+) -> tuple[CheckedCall, tuple[Any, ...]]:
     """An eager call, and the first fields of its `Inputs`."""
     signature, call = known_calls.look_up(q, k, v, keywords)
     if call is not None:
@@ -86,7 +88,7 @@ class _Attention(torch.autograd.Function):
     """Saves only inputs and outputs and reads them once, as checkpointing, FSDP and ZeRO-3 need."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, call: CheckedCall, *tensors: Any) -> tuple[Tensor, Tensor]:
         """`tensors` are the fields of `Inputs`."""
         ctx.call = call
         out, lse = replay.results_of(lambda: call.forward(Inputs(*tensors)))

@@ -49,8 +49,8 @@ class Placement(NamedTuple):
     """The documents of a call, and how tensors must be rearranged for each to be a run within one row."""
 
     documents: Documents
-    flattened: bool = False
-    q_order: Integers | None = None
+    flattened: bool = False  # whether the batch must become one row, since a document crosses rows
+    q_order: Integers | None = None  # as `Runs.order`
     k_order: Integers | None = None
 
 

@@ -89,11 +89,8 @@ class Rearranged:
         dlse: Tensor | None,
     ) -> Gradients:
         queries, keys = self._moves(inputs.q.device)
-        out, dout, lse = (
-            queries.there(out).contiguous(),
-            queries.there(dout),
-            queries.there(lse.mT).mT.contiguous(),
-        )
+        out, dout = queries.there(out).contiguous(), queries.there(dout)
+        lse = queries.there(lse.mT).mT.contiguous()
         dlse = None if dlse is None else queries.there(dlse.mT).mT
         moved = self._backend.backward(self._moved(inputs), documents, options, out, lse, dout, dlse)
         dbias = moved.bias

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ds_attn.backends.interface import Gradients, Inputs, Layout, Options
-from ds_attn.ops.call import Call, prepare
+from ds_attn.ops.call import CheckedCall, prepare
 from ds_attn.ops.handles import resolve
 from ds_attn.ops.packing import Packing
 
@@ -47,7 +47,7 @@ def _inputs(arguments: tuple[Any, ...]) -> Inputs:
     return Inputs(*arguments[: len(Inputs._fields)])
 
 
-def _prepare(arguments: tuple[Any, ...]) -> Call:
+def _prepare(arguments: tuple[Any, ...]) -> CheckedCall:
     *settings, packing, backend = arguments[len(Inputs._fields) :]
     options: Any = Options(*settings)
     contents, layout = (None if x is None else resolve(x, keep=True) for x in (packing, options.layout))

@@ -35,6 +35,7 @@ _findings: list[bool] = []
 
 
 def _is_graph_input(tensor: Tensor) -> bool:
+    """Answered while Dynamo traces. Its callback can return nothing, so it leaves a note in `_findings`."""
     from torch._dynamo.comptime import comptime  # slow to import, but loaded already while tracing
 
     comptime(_inspect_tensor)

@@ -1,6 +1,11 @@
 """Portable GPU kernels in Triton: every option, `bias` and fp32 included.
 
 Triton itself is imported at the first call. With `TRITON_INTERPRET=1` the same kernels run on CPU tensors.
+
+Start at `launch.py`. It takes tile sizes from `tiles.py` and work lists from `plan.py`, and launches
+`forward_kernel.py` and `backward_kernels.py`. Those share `walk.py`, `scores.py` and `memory.py`. In a
+kernel, `Capitalised` arguments point to memory, `UPPER_CASE` ones are known when it compiles, and `group` is
+the number of query heads that share a KV head.
 """
 
 import os

@@ -103,8 +103,8 @@ class _Kernels:
 
     def launch(self, kernel: Any, tiles: Tiles, *tensors: Any) -> None:
         hold_keys = kernel is key_gradients
-        items, *pairs = plan(self.documents, self.options, tiles, hold_keys, self.device)
-        lists, runs = (tables.on_current_stream() if tables else [None, None] for tables in pairs)
+        items, *optional = plan(self.documents, self.options, tiles, hold_keys, self.device)
+        lists, runs = (tables.on_current_stream() if tables else [None, None] for tables in optional)
         work = Work(*items.on_current_stream(), *lists, *runs)
         programs = len(work.items) * (self.kv_heads if hold_keys else self.heads)
         if not (programs and self.heads):

@@ -28,12 +28,12 @@ class Pairs(NamedTuple):
 
 class Dropout(NamedTuple):
     seed: Any
-    threshold: Any
-    rescale: Any
+    threshold: Any  # A pair is kept if its 32-bit hash is at least this.
+    rescale: Any  # 1 / (1 - dropout_p)
 
 
 class Spans(NamedTuple):
-    """Of `KeySpans`."""
+    """The arrays of `KeySpans`, on the device."""
 
     row_stride: Any  # disguised
     first: Any
@@ -44,7 +44,7 @@ class Scoring(NamedTuple):
     scale: Any
     softcap: Any
     slopes: Any
-    slopes_stride: Any
+    slopes_stride: Any  # From one document's slopes to the next's; disguised.
     bias: Pairs | None
     dropout: Dropout | None
     spans: Spans | None

@@ -1,18 +1,16 @@
 """Stored results as one bar chart."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
-from ds_attn.advice import how_to_install
 from ds_attn.cli.bench.tables import Report, Row, case_title, title
+from ds_attn.errors import require
 
 _OUR_COLOURS = ("#c2410c", "#f59e0b", "#fcd34d", "#7c2d12")
 _PEER_COLOURS = ("#1e3a8a", "#3b82f6", "#93c5fd", "#64748b", "#94a3b8", "#0f766e", "#6d28d9")
 
 
 def check(path: Path, flag: str) -> None:
-    if find_spec("matplotlib") is None:
-        raise ValueError(f"{flag} needs matplotlib: {how_to_install('matplotlib')}")
+    require("matplotlib", flag)
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"{flag} takes a .png, .svg or .pdf file, not {path}")
 

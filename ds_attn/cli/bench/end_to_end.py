@@ -72,9 +72,10 @@ def _add_ratios(timed: list[Row]) -> None:
 
 
 def _obstacle(job: dict[str, Any]) -> Row:
-    reason = None
+    """The fields of a row that is skipped, or none if the job can run."""
     if job["ours"]:
         return {}
+    reason = None
     if job["attention"] is None:
         reason = f"Transformers runs only {', '.join(_TRANSFORMERS_ATTENTION)}"
     elif job["liger"] and job["device"] == "cpu":

@@ -61,7 +61,7 @@ class SleepingLayer(nn.Module):
         return _SlowGradient.apply(hidden, self.seconds) * _SlowGradient.apply(self.weight, self.seconds)
 
 
-class _Contender(NamedTuple):
+class _Pipeline(NamedTuple):
     step: Callable[[], object]
     timeline: Timeline | None = None
 
@@ -102,7 +102,7 @@ def take_turns(trial: Trial, store: Path) -> list[Row]:
     ]
 
 
-def _time(contender: _Contender) -> tuple[float, Any]:
+def _time(contender: _Pipeline) -> tuple[float, Any]:
     """A step's seconds and, of ours, each stage's passes."""
     dist.barrier()
     start = time.perf_counter()
@@ -148,20 +148,20 @@ def _step_of(train_batch: Callable[[Iterator[Any]], object], trial: Trial) -> Ca
     return lambda: train_batch(iter(pairs))
 
 
-def _ours(schedule: str, trial: Trial) -> _Contender:
+def _ours(schedule: str, trial: Trial) -> _Pipeline:
     arguments, config = _deepspeed_arguments(trial)
     config["ds_attn"] = {"schedule": schedule}
     engine, *_ = ds_attn.initialize(model=PipelineModule(**arguments, config=config), config=config)
-    return _Contender(_step_of(engine.train_batch, trial), engine.timeline)
+    return _Pipeline(_step_of(engine.train_batch, trial), engine.timeline)
 
 
-def _stock(trial: Trial) -> _Contender:
+def _stock(trial: Trial) -> _Pipeline:
     arguments, config = _deepspeed_arguments(trial)
     engine, *_ = stock_initialize(model=deepspeed.PipelineModule(**arguments), config=config)
-    return _Contender(_step_of(engine.train_batch, trial))
+    return _Pipeline(_step_of(engine.train_batch, trial))
 
 
-def _torch(name: str, trial: Trial) -> _Contender:
+def _torch(name: str, trial: Trial) -> _Pipeline:
     kind, ours, chunks = _TORCH_SCHEDULES[name]
     owners = Schedule(ours, trial.stages, chunks).owners
     own = {
@@ -181,7 +181,7 @@ def _torch(name: str, trial: Trial) -> _Contender:
         optimizer.step()
         optimizer.zero_grad()
 
-    return _Contender(step)
+    return _Pipeline(step)
 
 
 class _DelayedWork(NamedTuple):
