@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ds_attn.data.chat.messages import KNOWN_ROLES, Chat
-from ds_attn.data.chat.turns import TurnWriter
 from ds_attn.data.columns import Cells, Columns
 from ds_attn.data.documents import PAIR_CELL, Documents, SplitText, cells_of, cut_to_fit, is_tree
 from ds_attn.data.examples import Instruction, Pair, Single, Skipped, Text, Tokens, read_pair, read_single
@@ -67,7 +66,6 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
         self.tokenizer, self.recipe = tokenizer, recipe
         self.columns = Columns(recipe.columns, recipe.pairs)
-        self._writer = tokenizer.template and TurnWriter(tokenizer.template)
         self._checks_all_tokens = tokenizer.size > recipe.vocab_size or bool(recipe.media_tokens)
         self._findings = Findings()
 
@@ -146,7 +144,7 @@ class Encoder:
         """The paths, in groups that may share tokens; and for a chat, its whole text."""
         whole = None
         if isinstance(example, Instruction):
-            example = example.chat if self._writer or example.chat.tools else example.as_text()
+            example = example.chat if self.tokenizer.template or example.chat.tools else example.as_text()
         if isinstance(example, Tokens):
             groups = given_paths(example)
         elif isinstance(example, Text):
@@ -162,18 +160,18 @@ class Encoder:
         return groups, whole
 
     def _chat(self, chat: Chat) -> tuple[list[TokenPath], TokenArray]:
-        if not self._writer:
+        if not (template := self.tokenizer.template):
             raise UsageError(
                 "this row is a chat, and the model's tokenizer has no chat template. "
                 "Pass --chat-template FILE, or a --model that is tuned on instructions"
             )
         if not chat.answers:
             raise UsageError('all answers on one side of this pair have "weight": 0')
-        paths = chat_paths(chat, self.tokenizer, self._writer, self.recipe.seq_len)
+        paths = chat_paths(chat, self.tokenizer, template, self.recipe.seq_len)
         ends = [int(path.tokens[-1]) for path in paths.answers if not paths.plain_marker]
         self._findings.add(
             Findings(
-                unused=Counter(self._writer.template.unread(chat)),
+                unused=Counter(template.unread(chat)),
                 turn_ends=[token for token in ends if token in self.tokenizer.markers],
                 plain_markers=[paths.plain_marker] if paths.plain_marker else [],
             )

@@ -77,12 +77,12 @@ def read_single(cells: Cells, columns: Columns) -> Single | Skipped:
         return _instruction(cells, "output")
     if cells.has("input_ids"):
         return _tokens(cells)
-    forms = (["text"], ["messages"], ["prompt", "completion"], ["instruction", "output"], ["input_ids"])
     if cells.has("chosen"):
         raise UsageError(
             'this row has a "chosen" and a "rejected" answer. Pass --objective dpo to learn the preference, '
             "or --columns completion=chosen (for whole chats, messages=chosen) to learn the chosen one alone"
         )
+    forms = (["text"], ["messages"], ["prompt", "completion"], ["instruction", "output"], ["input_ids"])
     if any(all(name in cells for name in form) for form in forms):
         return EMPTY
     raise _no_form(

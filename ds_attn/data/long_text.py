@@ -23,11 +23,8 @@ class _Window(NamedTuple):
     def at(self, start: int) -> tuple[int, list[int], list[int]]:
         """The index of the first token from `start` on, and what identifies it and the next few."""
         index = bisect.bisect_left(self.starts, start)
-        return (
-            index,
-            self.tokens[index : index + _AGREEING_TOKENS],
-            self.starts[index : index + _AGREEING_TOKENS],
-        )
+        few = slice(index, index + _AGREEING_TOKENS)
+        return index, self.tokens[few], self.starts[few]
 
 
 def tokens_of_long_text(tokenizer: "tokenizers.Tokenizer", text: str) -> NDArray[np.int32]:

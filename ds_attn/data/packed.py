@@ -1,12 +1,11 @@
 """Packed rows as files in a folder, and what to tell users about them."""
 
-import dataclasses
 import json
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from ds_attn.data.documents import CELL, PAIR_CELL
 from ds_attn.data.encoder import Findings
@@ -64,11 +63,7 @@ class PackedData:
             fields = json.loads((folder / INDEX).read_text())
             if fields.pop("key") != key:
                 return None
-            findings = Findings(**fields["findings"])
-            findings.notes, findings.unused = Counter(findings.notes), Counter(findings.unused)
-            summary = Summary(
-                **fields | {part: Counts(**fields[part]) for part in PARTS} | {"findings": findings}
-            )
+            summary = TypeAdapter(Summary).validate_python(fields)
             sizes = [(folder / part).stat().st_size for part in PARTS]
         except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError):
             return None
@@ -77,11 +72,7 @@ class PackedData:
         return cls(folder, key, summary) if is_whole else None
 
     def write_index(self) -> None:
-        fields = vars(self.summary) | {
-            part: dataclasses.asdict(getattr(self.summary, part)) for part in PARTS
-        }
-        fields |= {"findings": vars(self.summary.findings), "key": self.key}
-        (self.folder / INDEX).write_text(json.dumps(fields))
+        (self.folder / INDEX).write_text(json.dumps(vars(self.summary) | {"key": self.key}, default=vars))
 
     def rows(self, part: str) -> np.ndarray:
         """The `[rows, seq_len]` cells of one of the `PARTS`, mapped into memory."""

@@ -3,14 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ds_attn.data.chat.messages import Chat
-from ds_attn.data.chat.turns import TurnWriter
+from ds_attn.data.chat.template import ChatTemplate
+from ds_attn.data.chat.turns import turns_of
 from ds_attn.data.examples import Text, Tokens
 from ds_attn.data.tokens import TokenArray, Tokenizer
 from ds_attn.errors import UsageError
@@ -30,8 +30,7 @@ class TokenPath(NamedTuple):
         return cls(tokens, learnt)
 
 
-@dataclass
-class ChatPaths:
+class ChatPaths(NamedTuple):
     answers: list[TokenPath]
     whole: TokenArray  # the finished chat
     plain_marker: str | None
@@ -49,13 +48,13 @@ def text_path(example: Text, tokenizer: Tokenizer) -> TokenPath:
     return TokenPath.of(framed, first_learnt + len(start) if example.prompt else 0)
 
 
-def chat_paths(chat: Chat, tokenizer: Tokenizer, writer: TurnWriter, seq_len: int) -> ChatPaths:
+def chat_paths(chat: Chat, tokenizer: Tokenizer, template: ChatTemplate, seq_len: int) -> ChatPaths:
     encode_section = functools.cache(tokenizer.encode)  # each context repeats most of the one before
 
     def encode(text: str) -> TokenArray:
         return np.concatenate([encode_section(section) for section in tokenizer.sections(text)])
 
-    turns = writer.turns(chat, fills_a_row=lambda context: len(encode(context)) >= seq_len)
+    turns = turns_of(template, chat, fills_a_row=lambda context: len(encode(context)) >= seq_len)
     answers = [TokenPath.of(*_continued(encode, context, answer)) for context, answer in turns.texts]
     return ChatPaths(answers, encode(turns.whole), turns.plain_marker)
 

@@ -1,7 +1,6 @@
 """One pass over all records, before training: every fault surfaces here, and the rows go to disk."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import os
@@ -63,11 +62,7 @@ class Preparation:
         sources = [
             [(s.weight, [p.stamp for p in s.parts]) for s in some] for some in (self.sources, self.held_out)
         ]
-        settings = [
-            self.held_out_share,
-            dataclasses.asdict(self.reading),
-            dataclasses.asdict(self.encoder.recipe),
-        ]
+        settings = [self.held_out_share, vars(self.reading), vars(self.encoder.recipe)]
         ingredients = [LABELLING_VERSION, sources, settings, self.encoder.tokenizer.identity]
         return hashlib.sha256(json.dumps(ingredients, default=sorted).encode()).hexdigest()
 

@@ -41,9 +41,8 @@ def marked_text(document: dict[str, Any], tokenizer: Tokenizer) -> Text:
 
 def _decoded(tokens: list[int], indices: list[int], tokenizer: Tokenizer) -> str:
     if len(indices) > 3 * _TOKENS_SHOWN:
-        head, tail = (
-            _decoded(tokens, part, tokenizer) for part in (indices[:_TOKENS_SHOWN], indices[-_TOKENS_SHOWN:])
-        )
+        head = _decoded(tokens, indices[:_TOKENS_SHOWN], tokenizer)
+        tail = _decoded(tokens, indices[-_TOKENS_SHOWN:], tokenizer)
         return f"{head} […{len(indices) - 2 * _TOKENS_SHOWN:,} tokens…] {tail}"
     # Alone, a stretch would lose its first space to some tokenizers.
     first, end = indices[0], indices[-1] + 1

@@ -54,11 +54,9 @@ class Source:
 
 
 def builtin_source() -> Source:
-    def read(_: Reading) -> Iterator[tuple[Record, float]]:
-        return ((Record(name, {"text": e.text}, len(e.text)), 0.0) for e in builtin_examples())
-
-    name = "Python's help texts"
-    return Source(name, parts=[Part(name, 1, [example.text for example in builtin_examples()], read)])
+    name, texts = "Python's help texts", [example.text for example in builtin_examples()]
+    records = [(Record(name, {"text": text}, len(text)), 0.0) for text in texts]
+    return Source(name, parts=[Part(name, 1, texts, lambda _: iter(records))])
 
 
 def find_source(given: Path, *, held_out: bool, weight: float = 1.0, others: Collection[Path] = ()) -> Source:

@@ -3,10 +3,9 @@
 import json
 import re
 from os.path import commonprefix
-from typing import NamedTuple
 
 from ds_attn.data.chat.messages import Message, reasoning_of, with_reasoning
-from ds_attn.data.chat.template import ChatTemplate, Writer, mark
+from ds_attn.data.chat.template import Ending, Writer, mark
 from ds_attn.errors import UsageError
 
 _QUESTION, _ANSWER, _NEXT = (
@@ -16,14 +15,6 @@ _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "a
 _RESULT = _NEXT | {"role": "tool", "tool_call_id": "call00001", "name": "probe"}
 _OPEN_REASONING = re.compile(r"<([\w:]*think\w*)>\s*$")
 _UNFINISHED_TAG = re.compile(r"<[^<>]*$")
-
-
-class Ending(NamedTuple):
-    """How a template ends its last answer."""
-
-    surplus: str  # what it writes after the marker that ends the turn
-    missing: str | None = None  # the marker to add where it writes none; None if it writes one
-    plain_marker: str | None = None  # the marker, if the tokenizer has no token for it
 
 
 def with_reasoning_apart(write: Writer, messages: list[Message]) -> list[Message]:
@@ -52,7 +43,7 @@ def context_of(write: Writer, before: list[Message]) -> str:
 
 
 def answer_of(write: Writer, before: list[Message], answer: Message, context: str) -> str:
-    """To the end of what the template writes. `Endings` says where the turn ends."""
+    """To the end of what the template writes. `ending_of` says where the turn ends."""
     written = write([*before, answer])
     if written.startswith(context):
         return written[len(context) :]
@@ -94,57 +85,49 @@ def _shared(one: str, other: str) -> str:
     return _UNFINISHED_TAG.sub("", commonprefix([one, other]))  # noqa: RUF071 (these are not paths)
 
 
-class Endings:
+def ending_of(write: Writer, answer: Message) -> Ending:
     """Finds how a template ends a turn by letting it write a short chat, once for each kind of chat."""
+    variables = json.dumps({name: v for name, v in write.variables.items() if isinstance(v, bool)})
+    kind = (bool(write.tools), write.content_in_parts, "tool_calls" in answer, variables)
+    if kind not in write.template.endings:
+        write.template.endings[kind] = _find_ending(write, "tool_calls" in answer)
+    return write.template.endings[kind]
 
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
-        self._known: dict[tuple[object, ...], Ending] = {}
 
-    def of(self, write: Writer, answer: Message) -> Ending:
-        variables = json.dumps({name: v for name, v in write.variables.items() if isinstance(v, bool)})
-        kind = (bool(write.tools), write.content_in_parts, "tool_calls" in answer, variables)
-        if kind not in self._known:
-            self._known[kind] = self._find(write, "tool_calls" in answer)
-        return self._known[kind]
+def _find_ending(write: Writer, is_call: bool) -> Ending:
+    template = write.template
+    last, followed = (_after_answer(write, messages) for messages in ([], [_NEXT]))
+    if last is None:
+        return Ending("")  # it refuses the short chat, so all that it writes counts
+    closing = last
+    # Some templates add an end-of-text token to a whole chat, after the last turn's own marker.
+    without_end = last.rstrip().removesuffix(template.end_of_text or "")
+    if (followed or "").startswith(without_end) and _ends_of(template.markers, without_end):
+        closing = without_end
+    # Others always add the generation prompt.
+    if (
+        followed
+        and not followed.startswith(closing)
+        and write([_QUESTION]) == write([_QUESTION], prompt=True)
+    ):
+        ends = _ends_of(template.stops, last) or _ends_of(template.markers, last)
+        closing = closing[: min(ends, default=None)]
+    if ends := sorted(_ends_of(template.stops, closing))[:1] or _ends_of(template.markers, closing):
+        return Ending(last[max(ends) :])
+    if closing.rstrip().endswith((">", "]")):
+        return Ending(last[len(closing.rstrip()) :], plain_marker=closing.strip())
 
-    def _find(self, write: Writer, is_call: bool) -> Ending:
-        template = self._template
-        last, followed = (_after_answer(write, messages) for messages in ([], [_NEXT]))
-        if last is None:
-            return Ending("")  # it refuses the short chat, so all that it writes counts
-        closing = last
-        # Some templates add an end-of-text token to a whole chat, after the last turn's own marker.
-        without_end = last.rstrip().removesuffix(template.end_of_text or "")
-        if (followed or "").startswith(without_end) and _ends_of(template.markers, without_end):
-            closing = without_end
-        # Others always add the generation prompt.
-        if (
-            followed
-            and not followed.startswith(closing)
-            and write([_QUESTION]) == write([_QUESTION], prompt=True)
-        ):
-            closing = closing[
-                : min(_ends_of(template.stops, last) or _ends_of(template.markers, last), default=None)
-            ]
-        if ends := sorted(_ends_of(template.stops, closing))[:1] or _ends_of(template.markers, closing):
-            return Ending(last[max(ends) :])
-        if closing.rstrip().endswith((">", "]")):
-            return Ending(last[len(closing.rstrip()) :], plain_marker=closing.strip())
-
-        # Nothing closes a turn. It ends with the marker that opens the next, if there is one.
-        if is_call:
-            called: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
-            followed = last + write.attempt([*called, _RESULT]).removeprefix(write.attempt(called))
-        following = (followed or "").removeprefix(last)
-        openers = [marker for marker in template.markers if following.lstrip().startswith(marker)]
-        if openers:
-            return Ending("", following[: following.index(opener := max(openers, key=len)) + len(opener)])
-        if not template.end_of_text:
-            raise UsageError(
-                "the chat template writes nothing that ends it, and there is no end-of-text token"
-            )
-        return Ending("", template.end_of_text)
+    # Nothing closes a turn. It ends with the marker that opens the next, if there is one.
+    if is_call:
+        called: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+        followed = last + write.attempt([*called, _RESULT]).removeprefix(write.attempt(called))
+    following = (followed or "").removeprefix(last)
+    openers = [marker for marker in template.markers if following.lstrip().startswith(marker)]
+    if openers:
+        return Ending("", following[: following.index(opener := max(openers, key=len)) + len(opener)])
+    if not template.end_of_text:
+        raise UsageError("the chat template writes nothing that ends it, and there is no end-of-text token")
+    return Ending("", template.end_of_text)
 
 
 def ended(answer: str, ending: Ending) -> str:

@@ -71,12 +71,9 @@ class _Marks:
         return message
 
     def added_to_name(self, call_or_tool: dict[str, Any], part: str) -> dict[str, Any]:
-        name = function_of(call_or_tool).get("name")
-        return (
-            with_function(call_or_tool, name=name + self._new(part))
-            if isinstance(name, str)
-            else call_or_tool
-        )
+        if not isinstance(name := function_of(call_or_tool).get("name"), str):
+            return call_or_tool
+        return with_function(call_or_tool, name=name + self._new(part))
 
     def check(self, texts: Iterator[str] | list[str]) -> None:
         missing = self.parts

@@ -133,9 +133,8 @@ def _message(fields: dict[str, Any]) -> Message:
     if is_filled(calls) and (calls := _calls(calls)):
         message["tool_calls"] = calls
     weights = [message.pop(name) for name in _WEIGHT_FIELDS if name in message]
-    return (
-        message | {"weight": False} if role == "assistant" and not all(map(_is_learnt, weights)) else message
-    )
+    is_context = role == "assistant" and not all(map(_is_learnt, weights))
+    return message | {"weight": False} if is_context else message
 
 
 def _are_parts(content: Any) -> bool:

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ds_attn.data.chat.messages import KNOWN_FIELDS, Chat, Message, function_of, with_function
 from ds_attn.data.columns import parsed
@@ -22,6 +22,14 @@ _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 def mark(number: int) -> str:
     """Text to look for in what a template writes. Digits survive trimming, escaping and changes of case."""
     return f"40917{number:06d}71904"
+
+
+class Ending(NamedTuple):
+    """How a template ends its last answer."""
+
+    surplus: str  # what it writes after the marker that ends the turn
+    missing: str | None = None  # the marker to add where it writes none; None if it writes one
+    plain_marker: str | None = None  # the marker, if the tokenizer has no token for it
 
 
 class ChatTemplate:
@@ -43,6 +51,7 @@ class ChatTemplate:
         self.end_of_text: str | None = tokenizer.eos_token
         self.stops = sorted(stops)
         self.markers = [t.content for t in tokenizer.added_tokens_decoder.values() if t.content.strip()]
+        self.endings: dict[tuple[object, ...], Ending] = {}  # as found so far, by the kind of chat
         self._apply, self._variables = tokenizer.apply_chat_template, dict(variables)
         # These would steer Transformers, and "chat_template" would run a row's text as a template.
         self._reserved = {*inspect.signature(self._apply).parameters, "conversations", "messages", "self"}
@@ -120,23 +129,22 @@ class Writer:
 def writers(template: ChatTemplate, chat: Chat) -> Iterator[Writer]:
     """The forms to try, beginning with the user's own."""
     given = Writer(template, chat.tools, chat.variables)
-    first_call = next((index for index, m in enumerate(chat.messages) if "tool_calls" in m), None)
-    forms = [given]
-    if chat.tools or first_call is not None:
+    calling = (chat.messages[: index + 1] for index, m in enumerate(chat.messages) if "tool_calls" in m)
+    forms, to_first_call = [given], next(calling, [])
+    if chat.tools or to_first_call:
         forms += [replace(given, calls="wrapped"), replace(given, calls="bare")]
-    for form in forms:
-        yield form if first_call is None else _suiting_arguments(form, chat.messages[: first_call + 1])
+    yield from (_suiting_arguments(form, to_first_call) for form in forms)
     # Templates for images read only parts. Others would print the list.
     in_parts, probe = replace(given, content_in_parts=True), [{"role": "user", "content": mark(0)}]
     written = in_parts.attempt(probe)
     if mark(0) in written and not re.search(rf"text['\"]: ['\"]{mark(0)}", written):
-        yield (
-            in_parts if first_call is None else _suiting_arguments(in_parts, chat.messages[: first_call + 1])
-        )
+        yield _suiting_arguments(in_parts, to_first_call)
 
 
 def _suiting_arguments(write: Writer, messages: list[Message]) -> Writer:
     """Given the wrong kind, a template raises, quotes JSON text once more, or prints a Python dict."""
+    if not messages:
+        return write
     probe = {"name": mark(0)}
 
     def written(arguments: Any) -> str:

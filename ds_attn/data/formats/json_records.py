@@ -142,9 +142,8 @@ def _events(file: TextFile) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
                 # The parser frees its buffer only when a piece ends outside a string.
                 for part in filter(None, piece.rpartition("}")):
                     parser.send(part.encode())
-                size = (
-                    _PIECE if events or len(piece) < size else 2 * size
-                )  # it copies a long string each time
+                # It copies an unfinished string with each piece, so a long one gets growing pieces.
+                size = _PIECE if events or len(piece) < size else 2 * size
                 yield line, offset, events
                 line += piece.endswith("\n")
                 events.clear()
