@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
     from ds_attn.planning import report, search
     from ds_attn.planning.footprints import Model
     from ds_attn.planning.settings import GIB, Cards, Work
+    from ds_attn.train.config import DEFAULT_CONFIG
 
     count = args.num_gpus or visible or 1
     own_memory = torch.cuda.get_device_properties(0).total_memory if visible else 80 * GIB
@@ -82,18 +82,18 @@ def run(args: argparse.Namespace) -> int:
             f"share {rows} rows in micro-batches of {args.micro_batch_size}. Change --batch-size"
         )
     if not (plans := search.plans_for(work, cards, args.stages)):
-        raise UsageError(
-            report.describe_misfit(work, cards, search.what_would_fit(work, cards, architecture, args.stages))
-        )
+        raise UsageError(report.describe_misfit(work, cards, architecture, args.stages))
 
-    table = Table(*report.COLUMNS, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False)
-    for row in report.rows_of(plans if args.all else search.fastest_by_division(plans)[:_SHOWN]):
-        table.add_row(*row)
+    shown = plans if args.all else search.fastest_by_division(plans)[:_SHOWN]
+    rows_shown = [report.row_of(plan, plans[0]) for plan in shown]
+    table = Table(*rows_shown[0], box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False)
+    for row in rows_shown:
+        table.add_row(*row.values())
     console = Console(highlight=False, markup=False)
     console.width = max(console.width, 130)
     console.print(f"{report.describe_question(work, cards)}.")
     console.print(table)
-    best = plans[0].setting.applied_to(load_config(str(resources.files("ds_attn") / "configs/auto.json")))
+    best = plans[0].setting.applied_to(load_config(DEFAULT_CONFIG))
     _write(args.output, json.dumps(best, indent=2) + "\n", args.overwrite)
     print(f"Wrote the first to {args.output}: {report.describe_setting(plans[0].setting)}")
     return 0

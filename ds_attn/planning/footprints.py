@@ -87,10 +87,8 @@ class Model:
 def _with_activations(plain: Footprint, layer: nn.Module, hidden: int, text: Mapping[str, Any]) -> Footprint:
     if isinstance(layer, AttentionLayer):
         attention = layer.attention
-        width, keys = (
-            attention.num_heads * attention.head_dim,
-            2 * attention.num_kv_heads * attention.head_dim,
-        )
+        width = attention.num_heads * attention.head_dim
+        keys = 2 * attention.num_kv_heads * attention.head_dim
         normed = width + keys // 2 if attention.q_norm is not None else 0
         return replace(
             plain,

@@ -1,23 +1,8 @@
 """Plans in words."""
 
-from collections.abc import Sequence
-
-from ds_attn.planning.search import Plan
+from ds_attn.models.interface import Architecture
+from ds_attn.planning.search import Plan, what_would_fit
 from ds_attn.planning.settings import GIB, Cards, Offload, Setting, Work
-
-COLUMNS = (
-    "stages",
-    "schedule",
-    "replicas",
-    "row ranks",
-    "ZeRO",
-    "recompute",
-    "offload",
-    "speed",
-    "idle",
-    "host GiB",
-    "GiB of each stage",
-)
 
 
 def describe_question(work: Work, cards: Cards) -> str:
@@ -29,24 +14,22 @@ def describe_question(work: Work, cards: Cards) -> str:
     )
 
 
-def rows_of(plans: Sequence[Plan]) -> list[list[str]]:
-    """Under `COLUMNS`. Speed is against the first."""
-    return [
-        [
-            str(setting.schedule.stages),
-            setting.schedule.name,
-            str(setting.replicas),
-            str(setting.row_ranks),
-            str(setting.zero),
-            setting.recompute.value,
-            setting.offload.value,
-            f"{plans[0].speed.seconds / speed.seconds:.2f}",
-            f"{speed.idle:.0%}",
-            f"{max(stage.host for stage in memory) / GIB:.0f}",
-            " ".join(f"{stage.card / GIB:.{int(len(memory) <= 4)}f}" for stage in memory),
-        ]
-        for setting, memory, speed in plans
-    ]
+def row_of(plan: Plan, fastest: Plan) -> dict[str, str]:
+    """A table's row, by its columns."""
+    setting, memory, speed = plan
+    return {
+        "stages": str(setting.schedule.stages),
+        "schedule": setting.schedule.name,
+        "replicas": str(setting.replicas),
+        "row ranks": str(setting.row_ranks),
+        "ZeRO": str(setting.zero),
+        "recompute": setting.recompute.value,
+        "offload": setting.offload.value,
+        "speed": f"{fastest.speed.seconds / speed.seconds:.2f}",
+        "idle": f"{speed.idle:.0%}",
+        "host GiB": f"{max(stage.host for stage in memory) / GIB:.0f}",
+        "GiB of each stage": " ".join(f"{stage.card / GIB:.{int(len(memory) <= 4)}f}" for stage in memory),
+    }
 
 
 def describe_setting(setting: Setting) -> str:
@@ -63,6 +46,7 @@ def describe_setting(setting: Setting) -> str:
     return ", ".join(filter(None, parts))
 
 
-def describe_misfit(work: Work, cards: Cards, changes: Sequence[str]) -> str:
+def describe_misfit(work: Work, cards: Cards, architecture: Architecture, stages: int | None) -> str:
+    changes = what_would_fit(work, cards, architecture, stages)
     advice = f"Any one of these would: {'; '.join(changes)}" if changes else "It needs larger cards"
     return f"Nothing fits: {describe_question(work, cards)}. {advice}."

@@ -101,11 +101,7 @@ def _settings(work: Work, cards: Cards, stages: int | None) -> Iterator[list[lis
     """For each division and sharding, each schedule's ladder: settings with ever more recomputation."""
     model = work.model
     blocks = len(model.layers) // model.layers_per_block
-    counts = (
-        [stages]
-        if stages
-        else [count for count in _divisors(cards.count) if count <= min(blocks, _MOST_STAGES)]
-    )
+    counts = [stages] if stages else range(1, min(blocks, _MOST_STAGES) + 1)
     for count in (count for count in counts if cards.count % count == 0 and count <= len(model.layers)):
         for row_ranks in _divisors(cards.count // count):
             replicas = cards.count // (count * row_ranks)
@@ -129,14 +125,7 @@ def _ladder(setting: Setting) -> list[Setting]:
     if setting.schedule.splits_backward:  # recomputed activations would all stay until the weight pass
         return [setting] if setting.zero < 3 else []
     is_long = setting.work.row_length >= _LONG_ROW
-    order = (
-        Recompute.NOTHING,
-        Recompute.BUT_ATTENTION,
-        Recompute.BUT_ATTENTION_FROM_HOST,
-        Recompute.ALL,
-        Recompute.ALL_FROM_HOST,
-    )
-    return [replace(setting, recompute=step) for step in order if is_long or not step.keeps_attention]
+    return [replace(setting, recompute=step) for step in Recompute if is_long or not step.keeps_attention]
 
 
 def _divisors(number: int) -> list[int]:

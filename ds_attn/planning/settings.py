@@ -36,12 +36,12 @@ class Work:
 
 
 class Recompute(enum.Enum):
-    """Each frees more of the card than the one before."""
+    """In the order in which the search tries them: it takes the first that fits."""
 
     NOTHING = "no"
     BUT_ATTENTION = "but attention"
-    ALL = "all"
     BUT_ATTENTION_FROM_HOST = "but attention, from host"
+    ALL = "all"
     ALL_FROM_HOST = "all, from host"
 
     @property
@@ -115,9 +115,8 @@ class Setting:
         if self.recomputes:
             pipeline["activation_checkpoint_interval"] = self.work.model.layers_per_block
         if self.row_ranks > 1:
-            section["sequence_parallel_size" if self.splits_heads else "context_parallel_size"] = (
-                self.row_ranks
-            )
+            kind = "sequence" if self.splits_heads else "context"
+            section[f"{kind}_parallel_size"] = self.row_ranks
         if self.recompute.keeps_attention:
             section["keep_attention"] = True
         if self.tiles:

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ds_attn._deepspeed.pipeline_module import balanced_boundaries
-from ds_attn.pipeline.actions import Action, Kind
+from ds_attn.pipeline.actions import Kind
 from ds_attn.pipeline.schedules import Schedule
 from ds_attn.planning.footprints import Footprint
 from ds_attn.planning.settings import Setting
+
+# A search asks for the same ones many times.
+passes_of = functools.cache(Schedule.passes)
+_boundaries = functools.cache(balanced_boundaries)
 
 
 class Held(NamedTuple):
@@ -35,11 +39,6 @@ def chunks_of(setting: Setting) -> list[Sequence[Footprint]]:
 
 
 @functools.cache
-def passes_of(schedule: Schedule, micro_batches: int) -> list[list[Action]]:
-    return schedule.passes(micro_batches)
-
-
-@functools.cache
 def moments_of(schedule: Schedule, micro_batches: int) -> list[set[Moment]]:
     """For each stage, the different states in which its memory may peak."""
     moments = []
@@ -57,8 +56,3 @@ def moments_of(schedule: Schedule, micro_batches: int) -> list[set[Moment]]:
             else:
                 held[chunk] = Held(count - 1, halfway - (kind is Kind.WEIGHT_PASS), True)
     return moments
-
-
-@functools.cache
-def _boundaries(costs: tuple[float, ...], chunks: int) -> list[int]:
-    return list(balanced_boundaries(costs, chunks))

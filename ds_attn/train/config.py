@@ -10,17 +10,16 @@ from ds_attn.config.deepspeed_json import DeepSpeedJson, fill_auto, load_config
 from ds_attn.config.section import parse_section
 from ds_attn.errors import UsageError, as_usage_errors
 
-_TOTAL, _MICRO, _ACCUMULATION = (
-    "train_batch_size",
-    "train_micro_batch_size_per_gpu",
-    "gradient_accumulation_steps",
-)
+DEFAULT_CONFIG = str(resources.files("ds_attn") / "configs/auto.json")
+_TOTAL = "train_batch_size"
+_MICRO = "train_micro_batch_size_per_gpu"
+_ACCUMULATION = "gradient_accumulation_steps"
 _BUILTIN_DATA_STEPS = 120
 
 
 def deepspeed_config(args: Namespace) -> DeepSpeedJson:
     with as_usage_errors():
-        config = load_config(args.deepspeed_config or str(resources.files("ds_attn") / "configs/auto.json"))
+        config = load_config(args.deepspeed_config or DEFAULT_CONFIG)
         parse_section(config.get("ds_attn"))
     if ((config.get("checkpoint") or {}).get("writer") or {}).get("decoupled"):
         raise UsageError(

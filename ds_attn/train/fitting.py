@@ -52,9 +52,7 @@ def fit_to_cards(
     if search.fits(default):
         return None
     if not (plans := search.plans_for(work, cards, args.stages)):
-        misfit = report.describe_misfit(
-            work, cards, search.what_would_fit(work, cards, architecture, args.stages)
-        )
+        misfit = report.describe_misfit(work, cards, architecture, args.stages)
         raise UsageError(f"{misfit} To try all the same, pass --deepspeed_config")
     config |= plans[0].setting.applied_to(config)
     return (
