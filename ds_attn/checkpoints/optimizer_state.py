@@ -102,9 +102,8 @@ class NamedMaster:
     def _placed(self, name: str, value: Any, saved_class: str) -> Any:
         optimizer, group = self.master.optimizer, self.master.group
         if name == "step" and saved_class != type(optimizer).__name__:  # torch's Adam counts in a tensor
-            value = (
-                torch.tensor(float(value)) if type(optimizer).__module__.startswith("torch.") else int(value)
-            )
+            is_from_torch = type(optimizer).__module__.startswith("torch.")
+            value = torch.tensor(float(value)) if is_from_torch else int(value)
         if isinstance(value, Tensor) and (value.ndim or group.get("fused") or group.get("capturable")):
             return value.to(self.master.tensor.device)
         return value

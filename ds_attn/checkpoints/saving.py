@@ -87,9 +87,7 @@ def _chosen(entries: Sequence[Entry], mesh: Mesh) -> dict[Tensor, Entry]:
 def _pieces(chosen: Mapping[Tensor, Entry], masters: Sequence[NamedMaster]) -> Iterator[Piece]:
     for entry in chosen.values():
         fragment = master_fragment(entry.tensor)
-        run = (
-            engine_state.own_weights(entry.tensor) if fragment is None else (fragment.values, fragment.start)
-        )
+        run = (fragment.values, fragment.start) if fragment else engine_state.own_weights(entry.tensor)
         yield from entry.pieces(WEIGHTS, *run)
     for master in masters:
         for name, values in master.sorted_state()[0].items():

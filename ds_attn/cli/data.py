@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     from ds_attn.data.preview import documents_in, marked_text
     from ds_attn.train import data, inputs
     from ds_attn.train.config import deepspeed_config
-    from ds_attn.train.reporting import Display
+    from ds_attn.train.display import Display
 
     config, model = deepspeed_config(args), inputs.architecture_of(args, inputs.describe_model(args))
     tokenizer, display = inputs.load_tokenizer(args), Display(enabled=True)

@@ -19,13 +19,12 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _TASKS_WITHOUT_WORKERS = 4  # so few are done before workers would have started
-_MOST_WORKERS = 32  # the one process that reads and packs cannot feed more
+MOST_WORKERS = 32  # the one process that reads and packs cannot feed more
 _function: Callable[[Any], Any]  # in a worker
 
 
-def usual_worker_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores, _MOST_WORKERS)
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def in_order(

@@ -20,7 +20,6 @@ from ds_attn.models.decoder import Decoder
 from ds_attn.models.interface import Changes
 from ds_attn.models.lora import Adapter, Lora, read_adapter
 from ds_attn.models.pretrained import Pretrained
-from ds_attn.models.slots import Slot
 from ds_attn.pipeline.module import PipelineModule
 
 
@@ -79,13 +78,8 @@ def from_pretrained(
         generation_config=pretrained.generation_config,
     )
 
-    def read(slot: Slot) -> bool:
-        if found := slot.names[0] in pretrained.readers:
-            slot.read_into(slot.tensor, pretrained.readers, (pretrained.old_size, pretrained.adapter_size))
-        return found
-
     try:
-        return _build(decoder, num_stages, config, loss_fn, seed, read)
+        return _build(decoder, num_stages, config, loss_fn, seed, pretrained)
     finally:
         if decoder.pretrained is None:
             pretrained.stored.close()
@@ -117,9 +111,8 @@ def _trained_tokens(
     if used is not None and not frozen <= used <= size:
         raise ValueError(f"used_tokens must be from frozen_tokens ({frozen}) to {size}, not {used}")
     # Rows alone load into a base whether or not it has been resized to the tokenizer.
-    return range(
-        frozen, size if used is None else used
-    ), used is not None and frozen < used <= old_size == size
+    has_rows = used is not None and frozen < used <= old_size == size
+    return range(frozen, size if used is None else used), has_rows
 
 
 def from_config(
@@ -143,7 +136,7 @@ def from_config(
     architecture = read_architecture(model_config, ignore_fields)
     changes = _changes(architecture.vocab_size, lora, None, config)
     decoder = Decoder(architecture.changed(changes), changes)
-    return _build(decoder, num_stages, config, loss_fn, seed, read=lambda slot: False)
+    return _build(decoder, num_stages, config, loss_fn, seed)
 
 
 def _changes(
@@ -163,15 +156,15 @@ def _build(
     config: ConfigSource | None,
     loss_fn: Callable[..., Any] | None,
     seed: int,
-    read: Callable[[Slot], bool],
+    pretrained: Pretrained | None = None,
 ) -> PipelineModule:
-    """`read` fills a slot from the files, or says that they lack it."""
+    """What `pretrained` lacks is drawn at random."""
     architecture = decoder.architecture
 
     @torch.no_grad()
     def prepare(index: int, layer: nn.Module) -> None:
         architecture.materialize(layer, current_device())
-        new = [slot for slot in decoder.adopt(index, layer) if not read(slot)]
+        new = [slot for slot in decoder.adopt(index, layer) if not (pretrained and pretrained.fill(slot))]
         architecture.draw(layer, [slot for slot in new if not slot.is_adapter], seed)
         for slot in (slot for slot in new if slot.is_adapter):  # as peft starts them
             bound = slot.tensor.shape[1] ** -0.5 if ".lora_A." in slot.names[0] else 0

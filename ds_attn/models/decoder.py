@@ -49,9 +49,8 @@ class Decoder:
         return slot.is_adapter or in_adapter or (slot.attribute == "sinks" and self.architecture.adds_sinks)
 
     def freeze_other_tokens(self) -> None:
-        if (trained := self.trained_tokens) is not None and len(trained) < (
-            size := self.architecture.vocab_size
-        ):
+        trained, size = self.trained_tokens, self.architecture.vocab_size
+        if trained is not None and len(trained) < size:
             tokens = torch.arange(size)
             for slot in self.slots():
                 if slot.is_vocabulary and isinstance(slot.tensor, nn.Parameter):
@@ -66,13 +65,9 @@ class Decoder:
         if self.changes.adapter is not None:
             config["modules_to_save"] = self.changes.adapter.config.get("modules_to_save")
         if self.adapter_has_rows and self.trained_tokens:
-            tables = (
-                slot for slot in self.architecture.all_slots() if slot.is_vocabulary and slot.tensor.ndim > 1
-            )
-            rows = list(self.trained_tokens)
-            config["trainable_token_indices"] = {
-                slot.names[0].removesuffix(".weight"): rows for slot in tables
-            }
+            slots = (slot for slot in self.architecture.all_slots() if slot.is_vocabulary)
+            tables = (slot.names[0].removesuffix(".weight") for slot in slots if slot.tensor.ndim > 1)
+            config["trainable_token_indices"] = {table: list(self.trained_tokens) for table in tables}
         return config
 
 

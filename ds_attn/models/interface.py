@@ -1,28 +1,20 @@
 """What building, loading and saving need to know of a model, whichever layers it runs on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ds_attn._deepspeed.public import LayerSpec
+from ds_attn._deepspeed.public import LayerSpec, TiedLayerSpec
 from ds_attn.config.section import Section
 from ds_attn.models.lora import Adapter, Lora
 from ds_attn.models.slots import Slot
 from ds_attn.models.storage import Storage
 
 _TYPICAL_KEYS = 1024  # that a query sees in packed text
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What a model cannot take. Every model takes packed documents."""
-
-    trees: str | None = None  # why it cannot take trees, if it cannot
-    media_tokens: tuple[int, ...] = ()  # which stand for images and sounds, and which no row may hold
 
 
 @dataclass(frozen=True)
@@ -44,13 +36,28 @@ class AttentionCall(NamedTuple):
     options: dict[str, Any]  # keywords of `ds_attn.attention`
 
 
+class MadeSpec(LayerSpec):
+    """Stands for `spec`, but has `make` build its layer."""
+
+    def __init__(self, spec: LayerSpec, make: Callable[[], nn.Module]) -> None:
+        self.__dict__ = vars(spec) | {"make": make}
+
+    def build(self, log: bool = False) -> nn.Module:
+        return self.make()
+
+
+class MadeTiedSpec(MadeSpec, TiedLayerSpec):
+    pass
+
+
 class Architecture(ABC):
     config: dict[str, Any]  # to write as config.json
     vocab_size: int
     hidden_size: int
     max_length: int | None
     storage: Storage
-    limits = Limits()
+    why_no_trees: str | None = None  # if it cannot take trees. Every model takes packed documents
+    media_tokens: tuple[int, ...] = ()  # which stand for images and sounds, and which no row may hold
     adds_sinks = False  # whether its sinks come from the JSON section, so that they train under LoRA too
 
     @abstractmethod

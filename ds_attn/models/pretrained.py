@@ -1,6 +1,5 @@
 """A pretrained model's files, with any adapter on top, as the source of every slot's values."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from ds_attn.config.settings import check_sizes
 from ds_attn.models import files
 from ds_attn.models.interface import Architecture, Changes
 from ds_attn.models.lora import Adapter
+from ds_attn.models.slots import Slot
 
 
 class Pretrained:
@@ -26,13 +26,19 @@ class Pretrained:
         self.changes = replace(changes, vocab_size=size, headers=self.stored.headers)
         self.architecture = architecture.changed(self.changes)
         slots, storage = self.architecture.all_slots(), self.architecture.storage
-        self.names: Collection[str] = {name for slot in slots for name in slot.names}
+        self.names = {name for slot in slots for name in slot.names}
         needed = {name for slot in slots if not slot.is_adapter for name in slot.names}
         self.readers = storage.readers(self.stored, needed)
         if adapter is not None:
             self.readers = adapter.over(self.readers, self.names, storage.ties)
         newer = files.read_generation_config(adapter.stored.folder) if adapter else None
         self.generation_config = newer or files.read_generation_config(folder)
+
+    def fill(self, slot: Slot) -> bool:
+        """False if the files lack it."""
+        if found := slot.names[0] in self.readers:
+            slot.read_into(slot.tensor, self.readers, (self.old_size, self.adapter_size))
+        return found
 
 
 def _vocabulary_size(adapter: Adapter, architecture: Architecture) -> int | None:

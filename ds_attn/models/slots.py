@@ -1,14 +1,13 @@
 """A layer's tensors under the names that Transformers and peft give them."""
 
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ds_attn._deepspeed.public import LayerSpec, TiedLayerSpec
 from ds_attn.models.files import Readers
 from ds_attn.nn.linear import AdaptableLinear
 from ds_attn.nn.sharding import Split
@@ -16,20 +15,6 @@ from ds_attn.nn.sharding import Split
 
 def is_adapter(name: str) -> bool:
     return name.endswith((".lora_A.weight", ".lora_B.weight"))
-
-
-class MadeSpec(LayerSpec):
-    """Stands for `spec`, but has `make` build its layer."""
-
-    def __init__(self, spec: LayerSpec, make: Callable[[], nn.Module]) -> None:
-        self.__dict__ = vars(spec) | {"make": make}
-
-    def build(self, log: bool = False) -> nn.Module:
-        return self.make()
-
-
-class MadeTiedSpec(MadeSpec, TiedLayerSpec):
-    pass
 
 
 @dataclass(frozen=True)
@@ -50,11 +35,19 @@ class Slot:
     def is_adapter(self) -> bool:
         return is_adapter(self.names[0])
 
+    @property
+    def rows(self) -> tuple[int, ...]:
+        """Of each name, if there are several."""
+        is_fused = len(self.names) > 1
+        return tuple(self.module.parts) if is_fused and isinstance(self.module, AdaptableLinear) else ()
+
+    def is_stored(self, in_adapter: bool) -> bool:
+        """An adapter's file has all that trains, embeddings included. A model's has all but the adapters."""
+        return (self.is_adapter or self.tensor.requires_grad) if in_adapter else not self.is_adapter
+
     def pieces(self, whole: Tensor) -> dict[str, Tensor]:
         """Views of the whole tensor, by their names."""
-        if isinstance(self.module, AdaptableLinear) and len(self.names) > 1:
-            return dict(zip(self.names, whole.split(list(self.module.parts)), strict=True))
-        return {self.names[0]: whole}
+        return dict(zip(self.names, whole.split(list(self.rows)) if self.rows else [whole], strict=True))
 
     def generator(self, seed: int) -> torch.Generator:
         """One that depends on the name alone."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ds_attn._deepspeed.parameters import full_shape, read_parameter, write_parameter
 from ds_attn._deepspeed.public import TiedLayerSpec
-from ds_attn.cluster.waiting import gather_patiently, on_every_rank
+from ds_attn.cluster.waiting import gather_patiently, on_every_rank, on_first_rank
 from ds_attn.models import files
 from ds_attn.models.decoder import Decoder, decoder_of
 from ds_attn.models.export import export_dtype, holds, model_tensors, write_configs_of
@@ -38,7 +38,7 @@ def save_pretrained(
     decoder, path = decoder_of(engine), Path(folder)
     as_adapter, is_first = decoder.lora is not None and not merge, dist.get_rank() == 0
     _warn_of_unsaved_settings(decoder)
-    slots = [slot for slot in _slots_once(decoder) if not as_adapter or belongs(slot, in_adapter=True)]
+    slots = [slot for slot in _slots_once(decoder) if not as_adapter or slot.is_stored(in_adapter=True)]
     readers, storage = _whole_readers(slots), decoder.architecture.storage
 
     def holds_all(narrow: torch.dtype) -> bool:
@@ -61,7 +61,7 @@ def save_pretrained(
     try:
         _write_shards(writer, tensors, rank_in(decoder.mesh.data) == rank_in(decoder.mesh.tensor) == 0)
         written = gather_patiently(list(writer.written), _WRITING)
-        on_every_rank(lambda: publish() if is_first else None, _WRITING)
+        on_first_rank(publish, _WRITING)
     finally:
         writer.discard()
         gather_patiently(None, _WRITING)
@@ -71,9 +71,8 @@ def _write_shards(writer: ShardWriter, tensors: NamedTensors, writes: bool) -> N
     """In rounds of one shard a stage, so that no rank waits in a timed collective while another writes."""
     is_first = dist.get_rank() == 0
     sees_folder = _sees_first_rank_s_folder(writer)
-    senders = [
-        rank for rank, sends in enumerate(gather_patiently(writes and not sees_folder, _WRITING)) if sends
-    ]
+    must_send = gather_patiently(writes and not sees_folder, _WRITING)
+    senders = [rank for rank, sends in enumerate(must_send) if sends]
     # The others only take part in gathering the tensors.
     shards = cut_into_shards(tensors if writes else ((name, tensor.to("meta")) for name, tensor in tensors))
 
@@ -99,13 +98,13 @@ def _write_shards(writer: ShardWriter, tensors: NamedTensors, writes: bool) -> N
 
 def _sees_first_rank_s_folder(writer: ShardWriter) -> bool:
     """On a host that does not share it, the same path is another folder."""
-    sign = writer.folder / f".{gather_patiently(secrets.token_hex(8), _WRITING)[0]}.partial"
 
-    def leave_sign() -> None:
+    def leave_sign() -> str:
         writer.make_folder()
-        sign.touch()
+        (sign := writer.folder / f".{secrets.token_hex(8)}.partial").touch()
+        return sign.name
 
-    on_every_rank(lambda: leave_sign() if dist.get_rank() == 0 else None, _WRITING)
+    sign = writer.folder / on_first_rank(leave_sign, _WRITING)
     seen = on_every_rank(sign.exists, _WRITING)
     if dist.get_rank() == 0:
         sign.unlink()
@@ -119,7 +118,7 @@ def load_weights(engine: nn.Module, folder: files.Folder) -> None:
     """
     decoder, path = decoder_of(engine), Path(folder)
     is_adapter, storage = (path / files.ADAPTER_CONFIG).is_file(), decoder.architecture.storage
-    slots = [slot for slot in decoder.slots() if belongs(slot, is_adapter)]
+    slots = [slot for slot in decoder.slots() if slot.is_stored(in_adapter=is_adapter)]
     needed = set().union(*gather_objects({name for slot in slots for name in slot.names}, dist.group.WORLD))
     if is_adapter:
         adapter, lora = read_adapter(path), decoder.lora
@@ -138,16 +137,10 @@ def load_weights(engine: nn.Module, folder: files.Folder) -> None:
         if slot.split:
             split, group = slot.split
             shape[split.dim] = sum(split.parts)
-        whole = torch.empty(
-            shape, dtype=torch.float32 if slot.tensor.is_floating_point() else slot.tensor.dtype
-        )
+        dtype = torch.float32 if slot.tensor.is_floating_point() else slot.tensor.dtype
+        whole = torch.empty(shape, dtype=dtype)
         slot.read_into(whole, readers)
         write_parameter(slot.tensor, split.share(whole, group) if slot.split else whole)
-
-
-def belongs(slot: Slot, in_adapter: bool) -> bool:
-    """An adapter's file has all that trains, embeddings included. A model's has all but the adapters."""
-    return (slot.is_adapter or slot.tensor.requires_grad) if in_adapter else not slot.is_adapter
 
 
 def _slots_once(decoder: Decoder) -> Iterator[Slot]:

@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import contextlib
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -287,11 +288,9 @@ def flag_of(name: str) -> str:
 
 def _number(kind: type, is_valid: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
-        try:
+        with contextlib.suppress(ValueError):
             if is_valid(value := kind(text)):
                 return value
-        except ValueError:
-            pass
         raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
 
     return parse
@@ -311,11 +310,9 @@ def _column(text: str) -> tuple[str, str]:
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    try:
+    with contextlib.suppress(ValueError):
         if isinstance(value := parse_json(text, "it"), dict):
             return value
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r:.60} is not an object in JSON")
 
 

@@ -52,21 +52,6 @@ def check_shared(job: Job, output: OutputFolder) -> None:
         )
 
 
-def describe_seats(job: Job) -> str:
-    """A line for each host, with its ranks, their cards and the interface that joins them."""
-    ranks_by_host: dict[tuple[str, str | None], list[int]] = {}
-    for rank, seat in enumerate(job.seats):
-        ranks_by_host.setdefault((seat.host, seat.interface), []).append(rank)
-    lines = []
-    for (host, interface), ranks in ranks_by_host.items():
-        cards = len({job.seats[rank].card for rank in ranks} - {None})
-        devices = f"{cards} GPU{'s' * (cards > 1)}" if cards else "the CPU"
-        lines.append(f"Host {host}: {name_ranks(ranks)} on {devices}, over {interface or 'its own address'}")
-    if job.shares_cards:
-        lines.append("Several ranks share one GPU. This tries out a topology; one rank would be faster.")
-    return "\n".join(lines)
-
-
 def _problem_with(mark: Path) -> str | None:
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
     while True:

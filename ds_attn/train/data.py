@@ -13,11 +13,11 @@ from ds_attn.data.packed import PackedData
 from ds_attn.data.prepare import Preparation
 from ds_attn.data.sources import builtin_source, find_source
 from ds_attn.data.tokens import Tokenizer
-from ds_attn.data.workers import usual_worker_count
+from ds_attn.data.workers import MOST_WORKERS, usable_cores
 from ds_attn.models.interface import Architecture
 from ds_attn.train.config import allows_trees
+from ds_attn.train.display import Display
 from ds_attn.train.output import OutputFolder
-from ds_attn.train.reporting import Display
 
 _NEW_DECODER_SEQ_LEN = 256
 _LONGEST_DEFAULT_SEQ_LEN = 2048
@@ -34,16 +34,15 @@ def plan_preparation(
 ) -> Preparation:
     """Finds the files, and downloads what is on the Hub. `output` is never read as data."""
     context = min(model.max_length or _LONGEST_DEFAULT_SEQ_LEN, _LONGEST_DEFAULT_SEQ_LEN)
+    may_grow = args.new_tokens or args.adapter
     recipe = Recipe(
         seq_len=args.seq_len or (context if args.model else _NEW_DECODER_SEQ_LEN),
-        vocab_size=max(model.vocab_size, tokenizer.size)
-        if args.new_tokens or args.adapter
-        else model.vocab_size,
+        vocab_size=max(model.vocab_size, tokenizer.size) if may_grow else model.vocab_size,
         pairs=args.objective == "dpo",
-        trees=allows_trees(config) and not model.limits.trees,
+        trees=allows_trees(config) and not model.why_no_trees,
         columns=dict(args.columns or ()),
         skip_bad_rows=args.skip_bad_rows,
-        media_tokens=model.limits.media_tokens,
+        media_tokens=model.media_tokens,
     )
     encoder = Encoder(tokenizer, recipe)
     quotes = args.csv_quotes and args.csv_quotes == "yes"
@@ -64,15 +63,15 @@ def plan_preparation(
         args.held_out,
         reading,
         encoder,
-        args.workers or usual_worker_count(),
+        args.workers or min(usable_cores(), MOST_WORKERS),
     )
 
 
 def describe_sources(preparation: Preparation, config: DeepSpeedJson, model: Architecture) -> list[str]:
     lines = [line for source in preparation.sources for line in source.describe()]
     lines += [f"Held out: {line}" for source in preparation.held_out for line in source.describe()]
-    if allows_trees(config) and model.limits.trees:
-        lines.append(f"Each branch of a tree is a document of its own. {model.limits.trees}")
+    if allows_trees(config) and model.why_no_trees:
+        lines.append(f"Each branch of a tree is a document of its own. {model.why_no_trees}")
     return lines
 
 
@@ -83,7 +82,7 @@ def template_date(start: Checkpoint | None) -> datetime.date:
     if "date" in start.settings:
         return datetime.date.fromisoformat(start.settings["date"])
     # Earlier releases noted no date, but left the rows that they packed on that day.
-    index = OutputFolder(start.folder.parent.parent).packed_rows / "index.json"
+    index = OutputFolder(start.folder.parent.parent).work / "rows" / "index.json"
     return datetime.date.fromtimestamp((index if index.exists() else start.folder / MANIFEST).stat().st_mtime)
 
 

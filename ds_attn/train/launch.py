@@ -4,6 +4,7 @@ import os
 import sys
 
 from ds_attn.cluster.launchers import Launch
+from ds_attn.data.workers import usable_cores
 
 
 def prepare_rank() -> None:
@@ -13,7 +14,7 @@ def prepare_rank() -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # The pipeline's schedule sends and receives in one fixed order, so NCCL loses nothing by keeping it.
     os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = usable_cores()
     if not ("slurm" in launch.launchers and "SLURM_CPUS_PER_TASK" in os.environ):  # then they are its own
         cores //= launch.local_size or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cores, 1)))

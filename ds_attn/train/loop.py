@@ -19,16 +19,17 @@ from ds_attn.models.decoder import decoder_of
 from ds_attn.models.interface import Architecture
 from ds_attn.models.stop_tokens import add_stop_tokens
 from ds_attn.pipeline.engine import PipelineEngine
-from ds_attn.train import checks, data, fitting, inputs, schedule, settings, state, summary
+from ds_attn.train import checks, data, fitting, inputs, resuming, saving, schedule, settings, summary
 from ds_attn.train import config as configs
+from ds_attn.train.display import Display
 from ds_attn.train.feed import Feed
 from ds_attn.train.flops import StepFlops, peak_of_this_card
 from ds_attn.train.job import Job
 from ds_attn.train.launch import choose_device
+from ds_attn.train.metrics import Metrics, plot_losses
 from ds_attn.train.output import OutputFolder
 from ds_attn.train.parameter_groups import keep_vocabulary_from_muon, trained_parameters
 from ds_attn.train.reference import Reference
-from ds_attn.train.reporting import Display, Metrics, plot_losses
 
 
 def train(args: Namespace) -> int:
@@ -41,7 +42,7 @@ def train(args: Namespace) -> int:
         checks.check_shared(job, output)
         display = stack.enter_context(contextlib.closing(Display(job.is_first)))
         if job.size > 1:
-            display.say(checks.describe_seats(job))
+            display.say(summary.describe_seats(job))
         stack.enter_context(fitting.pointing_to_plan(args))
         run = Run(args, job, output, display)
         with job.deferring_signals():
@@ -56,7 +57,7 @@ class Run:
         """Checks and loads everything. Only its last lines change what the output folder held."""
         self.args, self.job, self.output, self.display = args, job, output, display
         job.on_first_rank(lambda: output.check_spares(inputs.paths_read(args)))
-        start = state.find_start(job, output, args)
+        start = resuming.find_start(job, output, args)
 
         config = configs.deepspeed_config(args)
         fill_precision(config, has_bf16=choose_device() > 0)
@@ -73,8 +74,8 @@ class Run:
         self.settings = job.on_first_rank(lambda: settings.run_settings(args, model, self.data, date, start))
         self.position = start.position if start else Position()
         self.steps = configs.count_steps(config, args, self.data.train.rows, self.position)
-        if start:
-            job.on_first_rank(lambda: self._check_resumable(start))
+        if start and (notice := settings.check_resumable(start, self.settings, self.steps, args)):
+            display.say(notice)
 
         self._settle_config(config, architecture, start)
         with as_usage_errors():
@@ -97,12 +98,12 @@ class Run:
             self.feed.add_reference(
                 Reference(folders, self.engine, self.shape, job, display), self.position, self.steps
             )
-        state.seed_generators(self.engine, args.seed, self.position.step)
+        resuming.seed_generators(self.engine, args.seed, self.position.step)
         if start:
             display.say(
-                state.restore(job, self.engine, start, self.shape.rows, was_asked_for=bool(args.resume))
+                resuming.restore(job, self.engine, start, self.shape.rows, was_asked_for=bool(args.resume))
             )
-        self.saver = state.Saver(
+        self.saver = saving.Saver(
             job,
             self.engine,
             self.tokenizer,
@@ -150,7 +151,9 @@ class Run:
         output = self.output
         self.display.close()
         with as_usage_errors("The model could not be written: "):
-            state.save_model(self.job, self.engine, self.tokenizer, output.staged_model, self.args.merge_lora)
+            saving.save_model(
+                self.job, self.engine, self.tokenizer, output.staged_model, self.args.merge_lora
+            )
         if self.job.is_first:
             output.publish_model()
             self.display.say(plot_losses(output.metrics, output.plot))
@@ -165,10 +168,6 @@ class Run:
         packed = self.store.packed(preparation, self.display)
         self.display.say("\n".join(packed.summary.describe()))
         return packed
-
-    def _check_resumable(self, start: Checkpoint) -> None:
-        if notice := settings.check_resumable(start, self.settings, self.steps, self.args):
-            self.display.say(notice)
 
     def _settle_config(
         self, config: DeepSpeedJson, architecture: Architecture, start: Checkpoint | None
@@ -223,11 +222,11 @@ class Run:
             share_of_peak_flops=share,
             pairs_per_second=batch.count / seconds if self.data.pairs else None,
             **figures,
-            **schedule.idle_figures(idle),
+            **{f"idle_stage_{stage}": waited for stage, waited in enumerate(idle) if len(idle) > 1},
         )
         # The first step also compiles and connects.
         if len(idle) > 1 and position.step in (self.first_step + 1, self.steps):
-            self.display.say(schedule.describe_idle(engine.module.schedule, idle))
+            self.display.say(summary.describe_idle(engine.module.schedule, idle))
 
     def _evaluate(self) -> None:
         sums: dict[str, float] = defaultdict(float)
@@ -249,7 +248,7 @@ class Run:
 
     def _check_weights(self) -> None:
         # A step's loss comes before its update, so it cannot show what the update did.
-        if not all(self.job.gather(state.has_finite_weights(self.engine), "the step")):
+        if not all(self.job.gather(saving.has_finite_weights(self.engine), "the step")):
             raise self._diverged("Some weights are not finite after")
 
     def _diverged(self, what: str) -> UsageError:

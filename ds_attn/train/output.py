@@ -6,7 +6,6 @@ import itertools
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from ds_attn.checkpoints.folder import (
@@ -40,9 +39,15 @@ _MODEL_FILES = (
 )
 
 
-@dataclass(frozen=True)
 class OutputFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / CHECKPOINTS
+        self.metrics = path / "metrics.jsonl"
+        self.plot = path / "loss.png"
+        self.work = path / _WORK
+        self.staged_model = self.work / "model"
+        self._unfinished = self.work / "unfinished"
 
     @classmethod
     def create_unused(cls) -> "OutputFolder":
@@ -53,34 +58,6 @@ class OutputFolder:
                 path.mkdir(parents=True)
                 break
         return cls(path)
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / CHECKPOINTS
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def plot(self) -> Path:
-        return self.path / "loss.png"
-
-    @property
-    def work(self) -> Path:
-        return self.path / _WORK
-
-    @property
-    def packed_rows(self) -> Path:
-        return self.work / "rows"
-
-    @property
-    def staged_model(self) -> Path:
-        return self.work / "model"
-
-    @property
-    def _unfinished(self) -> Path:
-        return self.work / "unfinished"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

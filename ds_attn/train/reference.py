@@ -21,8 +21,8 @@ from ds_attn.data.batches import Batch, BatchShape, in_steps
 from ds_attn.errors import UsageError
 from ds_attn.losses.token_loss import TokenLoss
 from ds_attn.pipeline.engine import PipelineEngine
+from ds_attn.train.display import Display
 from ds_attn.train.job import Job
-from ds_attn.train.reporting import Display
 
 _SECONDS_BETWEEN_SAVES = 60
 _WHAT = "the reference's log-probabilities"

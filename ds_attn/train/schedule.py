@@ -1,6 +1,6 @@
-"""The trainer's choice of a pipeline schedule and of its chunks, and its report of their idle time."""
+"""The trainer's choice of a pipeline schedule and of its chunks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ds_attn.config.deepspeed_json import DeepSpeedJson, zero_stage_of
@@ -51,13 +51,3 @@ def _still_fits(earlier: Schedule, config: DeepSpeedJson, chunks_per_rank: int |
         and chunks_per_rank in (None, earlier.chunks_per_rank)
         and not (earlier.splits_backward and zero_stage_of(config) == 3)
     )
-
-
-def idle_figures(shares: Sequence[float]) -> dict[str, float]:
-    """For the metrics. One stage waits for no other."""
-    return {f"idle_stage_{stage}": share for stage, share in enumerate(shares) if len(shares) > 1}
-
-
-def describe_idle(schedule: Schedule, shares: Sequence[float]) -> str:
-    stages = ", ".join(f"stage {stage} {share:.0%}" for stage, share in enumerate(shares))
-    return f'Idle in this step, under the schedule "{schedule.name}": {stages}'

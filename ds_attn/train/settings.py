@@ -44,9 +44,8 @@ def run_settings(
 
 
 def _saved_in(checkpoint: Checkpoint) -> dict[str, Any]:
-    return (
-        checkpoint.settings if "labelling" in checkpoint.settings else _OF_RELEASE_0_1 | checkpoint.settings
-    )
+    implied = {} if "labelling" in checkpoint.settings else _OF_RELEASE_0_1
+    return implied | checkpoint.settings
 
 
 def _reference_name(args: Namespace, settings: dict[str, Any]) -> str:

@@ -1,25 +1,35 @@
-"""What runs where: the backend, and each stage's layers and memory."""
+"""What runs where: the ranks, the backend, and each stage's layers, memory and idle time."""
 
 import resource
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 import ds_attn
 from ds_attn._deepspeed.parameters import full_shape
+from ds_attn.cluster.hosts import name_ranks
 from ds_attn.models.decoder import decoder_of
 from ds_attn.nn.mlp import Mlp
 from ds_attn.pipeline.engine import PipelineEngine
+from ds_attn.pipeline.schedules import Schedule
 from ds_attn.train.job import Job
 
 
-class _Stage(NamedTuple):
-    number: int
-    layers: str
-    parameters: int
-    trained: int
-    peak_bytes: int
+def describe_seats(job: Job) -> str:
+    """A line for each host, with its ranks, their cards and the interface that joins them."""
+    ranks_by_host: dict[tuple[str, str | None], list[int]] = {}
+    for rank, seat in enumerate(job.seats):
+        ranks_by_host.setdefault((seat.host, seat.interface), []).append(rank)
+    lines = []
+    for (host, interface), ranks in ranks_by_host.items():
+        cards = len({job.seats[rank].card for rank in ranks} - {None})
+        devices = f"{cards} GPU{'s' * (cards > 1)}" if cards else "the CPU"
+        lines.append(f"Host {host}: {name_ranks(ranks)} on {devices}, over {interface or 'its own address'}")
+    if job.shares_cards:
+        lines.append("Several ranks share one GPU. This tries out a topology; one rank would be faster.")
+    return "\n".join(lines)
 
 
 def describe_backends(engine: PipelineEngine) -> str:
@@ -39,13 +49,17 @@ def describe_stages(job: Job, engine: PipelineEngine) -> tuple[list[str], list[l
     """A table with a row for each stage, which shows its fullest rank."""
     sizes = [(full_shape(weight).numel(), weight.requires_grad) for weight in engine.module.parameters()]
     parameters, trained = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
-    ours = _Stage(engine.stage_id, _describe_layers(engine), parameters, trained, _peak_bytes(engine.device))
-    ranks = sorted(job.gather(ours), key=lambda stage: (stage.number, stage.peak_bytes))
-    rows = [
-        [str(s.number), s.layers, f"{s.parameters:,}", f"{s.trained:,}", f"{s.peak_bytes / 2**30:.2f} GiB"]
-        for s in {stage.number: stage for stage in ranks}.values()
+    stage, peak = engine.stage_id, _peak_bytes(engine.device)
+    own = [str(stage), _describe_layers(engine), f"{parameters:,}", f"{trained:,}", f"{peak / 2**30:.2f} GiB"]
+    fullest = {number: row for number, _, row in sorted(job.gather((stage, peak, own)))}
+    return ["stage", "layers", "parameters", "trained", f"peak {engine.device.type} memory"], [
+        *fullest.values()
     ]
-    return ["stage", "layers", "parameters", "trained", f"peak {engine.device.type} memory"], rows
+
+
+def describe_idle(schedule: Schedule, shares: Sequence[float]) -> str:
+    stages = ", ".join(f"stage {stage} {share:.0%}" for stage, share in enumerate(shares))
+    return f'Idle in this step, under the schedule "{schedule.name}": {stages}'
 
 
 def _describe_layers(engine: PipelineEngine) -> str:

@@ -259,7 +259,7 @@ def outcome(model_type):
             if refusal:
                 return "refused", refusal
             error = update_error(difference(weights_of(load(output)), before), want)
-            reason = read_architecture(read_model_config(source)).limits.trees
+            reason = read_architecture(read_model_config(source)).why_no_trees
         except Exception as error:
             return "crashed", str(error)[-1500:]
     return ("wrong" if error > EXACT else "regrouped" if reason else "packed"), f"{error:.1e} {reason or ''}"

@@ -17,7 +17,7 @@ from ds_attn.data.tokens import ByteTokenizer
 from ds_attn.errors import UsageError
 from ds_attn.train import arguments
 from ds_attn.train.loop import train
-from ds_attn.train.reporting import read_metrics
+from ds_attn.train.metrics import read_metrics
 from tests.ranks import run_ranks
 
 with contextlib.suppress(ImportError):  # slow imports are paid once, before the ranks fork

@@ -9,7 +9,7 @@ from ds_attn.data.tokens import ByteTokenizer
 from ds_attn.models import read_architecture
 from ds_attn.train import loop
 from ds_attn.train.flops import StepFlops, peak_flops
-from ds_attn.train.reporting import read_metrics
+from ds_attn.train.metrics import read_metrics
 from tests.train.runs import TINY, train_on
 
 SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2}

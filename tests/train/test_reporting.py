@@ -2,7 +2,8 @@ import json
 import math
 from types import SimpleNamespace
 
-from ds_attn.train.reporting import Display, Metrics, plot_losses, read_metrics
+from ds_attn.train.display import Display
+from ds_attn.train.metrics import Metrics, plot_losses, read_metrics
 
 
 def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch, capsys):

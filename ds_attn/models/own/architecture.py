@@ -1,8 +1,8 @@
 """A family as a list of our layers, and which of Transformers' tensors each parameter is stored as."""
 
-import functools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -10,11 +10,18 @@ from torch import nn
 
 from ds_attn._deepspeed.public import LayerSpec, TiedLayerSpec
 from ds_attn.config.section import Section
-from ds_attn.models.interface import Architecture, AttentionCall, Changes, attention_cost
+from ds_attn.models.interface import (
+    Architecture,
+    AttentionCall,
+    Changes,
+    MadeSpec,
+    MadeTiedSpec,
+    attention_cost,
+)
 from ds_attn.models.own import phi3_small
 from ds_attn.models.own.families import Family
 from ds_attn.models.own.options import check_fields, family_of, read_options
-from ds_attn.models.slots import MadeSpec, MadeTiedSpec, Slot
+from ds_attn.models.slots import Slot
 from ds_attn.models.storage import Storage
 from ds_attn.nn.attention import Attention
 from ds_attn.nn.linear import AdaptableLinear
@@ -68,10 +75,8 @@ class OwnArchitecture(Architecture):
         stored = {*(changes.headers or ()), *(changes.adapter.names if changes.adapter else ())}
 
         def has_sinks(block: int) -> bool:  # `initialize` would add them too late for a `load_weights`
-            return (
-                changes.section.settings_of_layer(block).sinks
-                or f"model.layers.{block}.self_attn.sinks" in stored
-            )
+            in_files = f"model.layers.{block}.self_attn.sinks" in stored
+            return changes.section.settings_of_layer(block).sinks or in_files
 
         size = {"vocab_size": changes.vocab_size}
         layers = [
@@ -82,10 +87,9 @@ class OwnArchitecture(Architecture):
         return replace(self, config=self.config | size, options=options, changes=changes)
 
     def specs(self) -> list[LayerSpec]:
-        makers = (functools.partial(self._make, index) for index in range(len(self._specs)))
         return [
-            (MadeTiedSpec if isinstance(spec, TiedLayerSpec) else MadeSpec)(spec, make)
-            for spec, make in zip(self._specs, makers, strict=True)
+            (MadeTiedSpec if isinstance(spec, TiedLayerSpec) else MadeSpec)(spec, partial(self._make, index))
+            for index, spec in enumerate(self._specs)
         ]
 
     def _make(self, index: int) -> nn.Module:

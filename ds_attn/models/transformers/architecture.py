@@ -13,8 +13,15 @@ from transformers import PreTrainedModel
 
 from ds_attn._deepspeed.public import LayerSpec, TiedLayerSpec
 from ds_attn.config.section import Section
-from ds_attn.models.interface import Architecture, AttentionCall, Changes, Limits, attention_cost
-from ds_attn.models.slots import MadeSpec, MadeTiedSpec, Slot
+from ds_attn.models.interface import (
+    Architecture,
+    AttentionCall,
+    Changes,
+    MadeSpec,
+    MadeTiedSpec,
+    attention_cost,
+)
+from ds_attn.models.slots import Slot
 from ds_attn.models.transformers import skeleton
 from ds_attn.models.transformers.adapters import add_adapters, choose_targets, plain_name
 from ds_attn.models.transformers.dummy import build_dummy, without_gpu_kernels
@@ -38,20 +45,20 @@ class TransformersArchitecture(Architecture):
         # No code is written beside the weights, so nothing may point to any.
         self._given = {key: value for key, value in config.items() if key != "auto_map"}
         self._traits = traits = try_model(self._given)
-        self._text = text = skeleton.parse_config(self._given).get_text_config()
+        parsed = skeleton.parse_config(self._given)
+        self._text = text = parsed.get_text_config()
         self._changes = changes or Changes(text.vocab_size)
         self.vocab_size, self.hidden_size = self._changes.vocab_size, text.hidden_size
         self.max_length = max(getattr(text, "max_position_embeddings", None) or 0, 0) or None
-        self.limits = Limits(traits.why_regrouped, traits.media_tokens)
+        self.why_no_trees, self.media_tokens = traits.why_regrouped, traits.media_tokens
         self.config = self._with_vocabulary(self.vocab_size)
-        self.config["architectures"] = config.get("architectures") or [self._class_name()]
+        self.config["architectures"] = config.get("architectures") or [
+            skeleton.model_class_of(parsed).__name__
+        ]
         traits.check(self._changes.section)
 
     def changed(self, changes: Changes) -> Self:
         return type(self)(self._given, changes)
-
-    def _class_name(self) -> str:
-        return skeleton.model_class_of(skeleton.parse_config(self._given)).__name__
 
     def _with_vocabulary(self, size: int) -> dict[str, Any]:
         config, old_size = copy.deepcopy(self._given), self._text.vocab_size
@@ -85,14 +92,10 @@ class TransformersArchitecture(Architecture):
     @functools.cached_property
     def _vocabulary(self) -> set[str]:
         """The tensors with a row for each token: those that would grow with the vocabulary."""
-        larger, state = (
-            self._build(self._with_vocabulary(self.vocab_size + 1)).state_dict(),
-            self._plain.state_dict(),
-        )
+        larger = self._build(self._with_vocabulary(self.vocab_size + 1)).state_dict()
+        state, outline = self._plain.state_dict(), self._traits.outline
         grown = {name for name, tensor in state.items() if tensor.shape[:1] != larger[name].shape[:1]}
-        return grown | {
-            f"{path}.weight" for path in (self._traits.outline.embedding, self._traits.outline.head)
-        }
+        return grown | {f"{outline.embedding}.weight", f"{outline.head}.weight"}
 
     @functools.cached_property
     def storage(self) -> ConvertingStorage:  # type: ignore[override]
@@ -139,13 +142,8 @@ class TransformersArchitecture(Architecture):
         *blocks, closing = outline.costs
         attention = attention_cost(self.hidden_size, self.max_length) if with_attention else 0
         head = self._plain.get_output_embeddings().weight.numel()
-        return [
-            0,
-            outline.opening_cost,
-            *((cost + attention) / tensor_ranks for cost in blocks),
-            closing,
-            head,
-        ]
+        blocks = [(cost + attention) / tensor_ranks for cost in blocks]
+        return [0, outline.opening_cost, *blocks, closing, head]
 
     def slots(self, index: int, layer: nn.Module) -> Iterator[Slot]:
         assert isinstance(layer, ModelLayer)
@@ -181,18 +179,12 @@ class TransformersArchitecture(Architecture):
         one_rank = section.model_copy(
             update={"sequence_parallel_size": 1, "context_parallel_size": 1, "tensor_parallel_size": 1}
         )
-        ids = torch.arange(3, 10)[None]
+        ids, traits = torch.arange(3, 10)[None], replace(self._traits, router_loss=None, media_tokens=())
         with undisturbed(), mock.patch.object(attend, "attention", note):
-            dummy = build_dummy(self._given, self._traits.attention)
+            dummy = build_dummy(self._given, traits.attention)
             for training in True, False:
                 with without_gpu_kernels(dummy):
-                    run_layers(
-                        dummy.train(training),
-                        replace(self._traits, router_loss=None, media_tokens=()),
-                        one_rank,
-                        ids,
-                        ids - 3,
-                    )
+                    run_layers(dummy.train(training), traits, one_rank, ids, ids - 3)
         return calls
 
     def settings_from_section(self, layer: nn.Module) -> set[str]:

@@ -104,15 +104,9 @@ def _fixed_choice(scores: Tensor, count: int, axis: int = -1, *others: Any) -> t
 def without_gpu_kernels(dummy: nn.Module) -> Iterator[None]:
     """Where a package such as causal-conv1d has replaced one of the model's functions, use the original."""
     with contextlib.ExitStack() as stack:
-        for name in {type(module).__module__ for module in dummy.modules()}:
-            if name.startswith("transformers.models."):
-                for attribute, value in list(vars(sys.modules[name]).items()):
-                    if (
-                        inspect.isfunction(value)
-                        and hasattr(value, "__wrapped__")
-                        and value.__module__ == name
-                    ):
-                        stack.enter_context(
-                            mock.patch.object(sys.modules[name], attribute, value.__wrapped__)
-                        )
+        names = {type(module).__module__ for module in dummy.modules()}
+        for source in (sys.modules[name] for name in names if name.startswith("transformers.models.")):
+            for attribute, value in inspect.getmembers(source, inspect.isfunction):
+                if hasattr(value, "__wrapped__") and value.__module__ == source.__name__:
+                    stack.enter_context(mock.patch.object(source, attribute, value.__wrapped__))
         yield

@@ -187,11 +187,8 @@ class Closing(Block):
         table, _, script = super().forward(inputs)
         if self.traits.router_loss is not None and "router sums" in table:
             row_ranks = self.mesh.sequence
-            add_loss(
-                self.traits.router_loss.of(
-                    sum_gradient(sum_value(table["router sums"], row_ranks), row_ranks)
-                )
-            )
+            sums = sum_gradient(sum_value(table["router sums"], row_ranks), row_ranks)
+            add_loss(self.traits.router_loss.of(sums))
         hidden = [table[reference.key] for reference in script.hidden]
         return restore(hidden, table["way back"]) if "way back" in table else hidden[0]
 

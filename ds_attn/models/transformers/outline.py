@@ -59,9 +59,8 @@ class WatchedPass:
             stack.enter_context(self._shortcuts)
             self.logits = dummy(input_ids=ids, use_cache=False).logits
         self.used = self._shortcuts.used
-        self.reached = _ancestors(
-            f"{call.path}." for call in self.calls
-        )  # the called modules and all above them
+        # The called modules and all above them.
+        self.reached = _ancestors(f"{call.path}." for call in self.calls)
 
     def _enter(self, path: str, *_: Any) -> None:
         self._open.append((path, self._shortcuts.multiplications, len(self._shortcuts.ranges)))

@@ -39,11 +39,8 @@ def regroup(positions: Tensor, device: torch.device, pads: bool = True) -> tuple
         real = offsets < lengths[:count, None]
         places = starts[:count, None] + offsets * real
         way_back[places[real]] = done + np.flatnonzero(real)
-        batches.append(
-            DocumentBatch(
-                *(torch.from_numpy(array).to(device, non_blocking=True) for array in (places, real))
-            )
-        )
+        on_device = (torch.from_numpy(array).to(device, non_blocking=True) for array in (places, real))
+        batches.append(DocumentBatch(*on_device))
         starts, lengths, done = starts[count:], lengths[count:], done + real.size
     return batches, torch.from_numpy(way_back).view(rows.shape).to(device, non_blocking=True)
 

@@ -72,9 +72,8 @@ def find_router_loss(dummy: PreTrainedModel, ids: Tensor) -> RouterLoss | None:
             loss = RouterLoss(dict(sources[logits] for logits in all_logits), count, coefficient)
             real = torch.ones_like(ids, dtype=torch.bool)
             ours = loss.of(torch.stack([loss.sums(logits, real) for logits in all_logits]).sum(0))
-            if torch.allclose(ours, coefficient * output.aux_loss) and torch.allclose(
-                plain + ours, output.loss
-            ):
+            is_usual = torch.allclose(ours, coefficient * output.aux_loss)
+            if is_usual and torch.allclose(plain + ours, output.loss):
                 return loss
     raise ValueError(
         'its routers\' loss is not the usual one. With "output_router_logits": false in config.json it '

@@ -15,7 +15,7 @@ from transformers.initialization import guard_torch_init_functions
 from ds_attn.advice import nearest
 
 # They would change what the blocks return. The routers' logits are taken by hooks.
-_NO_EXTRA_OUTPUTS = {"output_attentions": False, "output_hidden_states": False, "output_router_logits": False}
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
 def parse_config(contents: Mapping[str, Any]) -> PreTrainedConfig:
@@ -61,7 +61,7 @@ def build_skeleton(
     if model_class.config_class is type(text):
         config = text
     for part in config, text:
-        for flag in _NO_EXTRA_OUTPUTS:
+        for flag in _EXTRA_OUTPUTS:
             if getattr(part, flag, False):
                 setattr(part, flag, False)
         part.return_dict = True
@@ -148,10 +148,7 @@ def initialize(tree: nn.Module, skeleton: PreTrainedModel, wanted: Collection[Te
 
 
 def _tensors_by_name(tree: nn.Module) -> dict[str, Tensor]:
-    return {
-        **dict(tree.named_parameters(remove_duplicate=False)),
-        **dict(tree.named_buffers(remove_duplicate=False)),
-    }
+    return dict([*tree.named_parameters(remove_duplicate=False), *tree.named_buffers(remove_duplicate=False)])
 
 
 def copy_parts(model: PreTrainedModel, paths: Collection[str]) -> nn.Module:

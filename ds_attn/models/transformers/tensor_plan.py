@@ -55,11 +55,8 @@ class TensorPlan:
                 elif parameter.requires_grad:
                     parameter.register_hook(functools.partial(_summed, group))
             for name, module in region.named_modules(prefix=path):
-                if (
-                    plain_name(name) in self.summed
-                    and isinstance(module, nn.Linear)
-                    and module.bias is not None
-                ):
+                is_summed = plain_name(name) in self.summed
+                if is_summed and isinstance(module, nn.Linear) and module.bias is not None:
                     module.forward = functools.partial(_with_share_of_bias, module, group.size())  # type: ignore[method-assign]
         return splits
 
@@ -71,9 +68,9 @@ def _sum_input_gradients(group: ProcessGroup, region: nn.Module, args: Any, kwar
 
 
 def _sum_output(group: ProcessGroup, region: nn.Module, args: Any, output: Any) -> Any:
-    return (
-        sum_value(output, group) if isinstance(output, Tensor) else (sum_value(output[0], group), *output[1:])
-    )
+    if isinstance(output, Tensor):
+        return sum_value(output, group)
+    return sum_value(output[0], group), *output[1:]
 
 
 def _summed(group: ProcessGroup, gradient: Tensor) -> Tensor:

@@ -94,9 +94,8 @@ def _traits(contents: dict[str, Any], config: Any) -> ModelTraits:
         if not runs[0].hidden.isfinite().all():
             raise ValueError("its results on made-up weights are not finite, so they cannot be checked")
         if not _agree(*runs[0].hidden[:, :_TRUNK]):
-            advice = (
-                ' (see "is_decoder" in its config)' if getattr(config, "is_decoder", True) is False else ""
-            )
+            is_encoder = getattr(config, "is_decoder", True) is False
+            advice = ' (see "is_decoder" in its config)' if is_encoder else ""
             raise ValueError(f"it is not causal: a token's output depends on later tokens{advice}")
         traits = _best_way(contents, whole, outline, text, runs)
         asks = any(getattr(part, "output_router_logits", False) for part in (config, text_config))

@@ -60,13 +60,13 @@ def read(trap):
 
 
 def test_a_type_without_a_trap_takes_trees():
-    assert read(None).limits.trees is None
+    assert read(None).why_no_trees is None
 
 
 @pytest.mark.parametrize("trap", ["sums the past", "ignores positions", "scales late tokens"])
 def test_one_that_cannot_keep_documents_apart_has_them_regrouped(trap):
     architecture = read(trap)
-    assert architecture.limits.trees
+    assert architecture.why_no_trees
     for key, value in ("branches", True), ("sequence_parallel_size", 2), ("context_parallel_size", 2):
         with pytest.raises(ValueError, match=f'"ds_attn.{key}" cannot apply to this later_type'):
             architecture.changed(Changes(architecture.vocab_size, section=parse_section({key: value})))
