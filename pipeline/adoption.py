@@ -7,6 +7,7 @@ from torch import nn
 from ds_attn._deepspeed import public as deepspeed
 from ds_attn._deepspeed.grid import make_topology, mesh_of
 from ds_attn.config.deepspeed_json import DeepSpeedJson, precision_of, zero_stage_of
+from ds_attn.config.paths import value_at
 from ds_attn.config.section import Section
 from ds_attn.parallel.mesh import Mesh
 from ds_attn.pipeline.module import PipelineModule, Recipe
@@ -17,13 +18,16 @@ from ds_attn.runtime.layers import our_parameters
 logger = logging.getLogger("ds_attn")
 
 # These reach across all ranks, or change gradients in ways that no single process would.
-_REFUSED_ZERO_KEYS = (
-    "zero_quantized_weights",
-    "zero_quantized_nontrainable_weights",
-    "zero_quantized_gradients",
-    "zenflow",
-    "reflow",
+_REFUSED = (
+    "zero_optimization.zero_quantized_weights",
+    "zero_optimization.zero_quantized_nontrainable_weights",
+    "zero_optimization.zero_quantized_gradients",
+    "zero_optimization.zenflow",
+    "zero_optimization.reflow",
+    "zero_optimization.offload_optimizer.super_offload",
+    "compile.deepcompile",
 )
+_PARTITION_SIZE = "zero_optimization.zero_hpz_partition_size"
 
 
 def adopt_module(
@@ -46,17 +50,12 @@ def adopt_module(
 
 
 def _refuse_inexact(config: DeepSpeedJson) -> None:
-    zero = config.get("zero_optimization")
-    zero = zero if isinstance(zero, dict) else {}
-    refused = {f"zero_optimization.{key}": zero.get(key) not in (None, False) for key in _REFUSED_ZERO_KEYS}
-    refused["zero_optimization.zero_hpz_partition_size"] = zero.get("zero_hpz_partition_size", 1) > 1
-    refused["zero_optimization.offload_optimizer.super_offload"] = bool(
-        (zero.get("offload_optimizer") or {}).get("super_offload")
-    )
-    refused["compile.deepcompile"] = bool(config.get("compile", {}).get("deepcompile"))
-    for key, is_set in refused.items():
-        if is_set:
-            raise ValueError(f'"{key}" cannot be made exact for a PipelineModule. Remove it: the rest works.')
+    refused = [key for key in _REFUSED if value_at(config, key) not in (None, False)]
+    refused += [_PARTITION_SIZE] if (value_at(config, _PARTITION_SIZE) or 1) > 1 else []
+    if refused:
+        raise ValueError(
+            f'"{refused[0]}" cannot be made exact for a PipelineModule. Remove it: the rest works.'
+        )
     autocast = config.get("torch_autocast", {})
     if autocast.get("enabled") and str(autocast.get("dtype")).removeprefix("torch.") != "bfloat16":
         raise ValueError(

@@ -100,7 +100,7 @@ class StageModule(StockModule):
     def forward(self, forward_input: Any, *, loss: Callable[..., Any] | None = None) -> Any:
         """The current chunk's output. `loss` goes to its last layer."""
         self.point_at(self.current_chunk, self.micro_offset + 1)
-        layers = self.layers_of(self.stage_id if self.current_chunk is None else self.current_chunk)
+        layers = self._all_own_layers() if self.current_chunk is None else self.layers_of(self.current_chunk)
         plain = layers if loss is None else layers[:-1]
         interval = self.activation_checkpoint_interval
         value = forward_input
@@ -112,6 +112,16 @@ class StageModule(StockModule):
                 else run(value)
             )
         return value if loss is None else self.layer(layers[-1])(value, loss=loss)
+
+    def _all_own_layers(self) -> range:
+        """For a call from outside our engine."""
+        first, *others = self.own_chunks
+        if others and self.num_stages > 1:
+            raise RuntimeError(
+                f'the schedule "{self.schedule.name}" gives a stage several chunks, which only our engine '
+                "runs. Call ds_attn.initialize in place of deepspeed.initialize, and use its train_batch."
+            )
+        return range(self.parts[first], self.parts[self.own_chunks[-1] + 1])
 
     def _runs_of(self, layers: range, interval: int) -> list[range]:
         """Runs of `interval` layers. They start with a block, whose MLP is then the last to be recomputed."""

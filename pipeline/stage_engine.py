@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_attn._deepspeed.accelerator import current_device
+from ds_attn._deepspeed.internals import replaced
 from ds_attn._deepspeed.stage_engine import ExactStageEngine
 from ds_attn._deepspeed.ties import find_ties
 from ds_attn.config.deepspeed_json import zero_stage_of
@@ -60,7 +61,7 @@ class StageEngine(ExactStageEngine, Engine):
         self.run_users_hooks_first()
         if backward_passes and self.module.recorder is not None:
             self.module.recorder.start_step()
-        with self.in_charge(), self.recovering(discard=True):
+        with self.in_charge(), self.recovering(discard=True), replaced(self.module, "current_chunk", None):
             yield
             if self.sharded_weights is not None and not backward_passes:
                 self.sharded_weights.raise_if_parted_anywhere()

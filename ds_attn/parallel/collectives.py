@@ -1,5 +1,6 @@
 """Collectives, differentiable for tensor and sequence parallelism. A group of one rank is None."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,14 +28,24 @@ def gather_objects(value: Any, group: ProcessGroup | None) -> list[Any]:
 
 def small_sum(vector: Tensor, group: ProcessGroup | None) -> Tensor:
     """The sum over the ranks of a few numbers, for which only the latency counts. It may be in place."""
+    return start_small_sum(vector, group)()
+
+
+def start_small_sum(vector: Tensor, group: ProcessGroup | None) -> Callable[[], Tensor]:
+    """`small_sum`, whose result the function waits for."""
     if (ranks := size_of(group)) == 1:
-        return vector
+        return lambda: vector
     if not vector.is_cpu:
         dist.all_reduce(vector, group=group)
-        return vector
+        return lambda: vector
     everyone = vector.new_empty(ranks, len(vector))  # in one hop, where gloo's all-reduce takes two a rank
-    dist.all_to_all_single(everyone, vector.repeat(ranks, 1), group=group)
-    return everyone.sum(0)
+    work = dist.all_to_all_single(everyone, vector.repeat(ranks, 1), group=group, async_op=True)
+
+    def finish() -> Tensor:
+        work.wait()
+        return everyone.sum(0)
+
+    return finish
 
 
 def sum_gradient(tensor: Tensor, group: ProcessGroup | None) -> Tensor:

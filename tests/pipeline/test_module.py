@@ -135,3 +135,20 @@ def test_the_configs_partition_and_seeds_are_obeyed():
     first, second = run_ranks(2, layers_by_rank, run)
     assert first + second == list("012345")
     assert (first[0], second[-1]) == ("0", "5")
+
+
+def called_directly(run):
+    engine = start(run, built(run))
+    train_step(run, engine, 0)
+    want = inputs = run.batch(0)[0]
+    for index in engine.module.layer_indices:
+        want = engine.module.layer(index)(want)
+    return engine.module(inputs), want
+
+
+def test_a_module_of_several_chunks_never_runs_only_some_of_its_layers():
+    run = DECODER.but(schedule="interleaved")
+    ((got, want),) = run_ranks(1, called_directly, run.but(stages=1))
+    torch.testing.assert_close(got, want)
+    with pytest.raises(AssertionError, match=r"Call ds_attn\.initialize in place of"):
+        run_ranks(2, called_directly, run.but(stock=True))
