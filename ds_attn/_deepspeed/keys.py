@@ -23,6 +23,7 @@ _NEED_STAGES = {
     "pipeline.activation_checkpoint_interval": 0,
     "ds_attn.schedule": "1f1b",
     "ds_attn.chunks_per_rank": 1,
+    "ds_attn.boundaries": None,
 }
 
 

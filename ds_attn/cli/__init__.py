@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from ds_attn.advice import nearest
 from ds_attn.errors import UsageError
 
 _COMMANDS = {
@@ -20,7 +21,12 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
-    args = _parser(argv[:1]).parse_args(argv)
+    parser = _parser(argv[:1])
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        advice = f" Did you mean {nearest(unknown[0], args.flags)}?" if unknown[0].startswith("--") else ""
+        parser.exit(2, f"ds-attn {argv[0]}: error: unrecognized arguments: {' '.join(unknown)}.{advice}\n")
+    del args.flags
     args.argv = argv[1:]
     try:
         return importlib.import_module(f"{__name__}.{argv[0]}").run(args)
@@ -37,4 +43,5 @@ def _parser(loaded: Sequence[str]) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in loaded:
             importlib.import_module(f"{__name__}.{name}").add_arguments(command)
+            command.set_defaults(flags=list(command._option_string_actions))
     return parser

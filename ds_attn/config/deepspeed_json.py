@@ -11,7 +11,6 @@ from typing import Any
 
 import hjson
 
-from ds_attn.config.auto_values import fill_auto as fill_auto
 from ds_attn.config.deepspeed_keys import check_keys
 from ds_attn.config.paths import leaves
 

@@ -1,11 +1,14 @@
 """The keys of DeepSpeed's config that it reads without checking them. Its other keys pass as they are."""
 
 import difflib
+import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any, get_args
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
+
+from ds_attn.config.section import Section
 
 Whole = Annotated[int, Field(strict=True, ge=0, description="a whole number, 0 or more")]
 Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False, description="a number, 0 or more")]
@@ -96,8 +99,12 @@ _EASILY_MISSPELT = ["ds_attn", *(key for key in _TopLevel.model_fields if not ke
 def check_keys(config: Mapping[str, Any]) -> None:
     for key in config:
         near = difflib.get_close_matches(str(key).strip().lower(), _EASILY_MISSPELT, n=1, cutoff=0.85)
+        advice = 'It belongs under "ds_attn".' if key in Section.model_fields else None
         if near and key != near[0]:
-            raise ValueError(f'config: DeepSpeed would ignore the key "{key}". Did you mean "{near[0]}"?')
+            advice = advice or f'Did you mean "{near[0]}"?'
+            raise ValueError(f'config: DeepSpeed would ignore the key "{key}". {advice}')
+        if advice:  # no error, since a program may keep a value of its own under that name
+            warnings.warn(f'config: the key "{key}" does nothing here. {advice}', stacklevel=1)
     try:
         _TopLevel.model_validate(config)
     except ValidationError as error:
@@ -118,6 +125,7 @@ def _explain(path: list[str], value: Any) -> str:
             f'"{".".join(path)}" must be {owner.model_fields[key].description or "an object"}, not {value!r}'
         )
     closed = {"pipeline": _Pipeline.model_fields, "activation_checkpointing": _Checkpointing.model_fields}
+    closed["ds_attn"] = Section.model_fields
     homes = [f'It belongs under "{section}".' for section, keys in closed.items() if key in keys]
     near = [
         f'Did you mean "{match}"?' for match in difflib.get_close_matches(key.lower(), owner.model_fields)

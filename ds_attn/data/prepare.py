@@ -165,6 +165,7 @@ def _spread(lengths: Counter[int]) -> dict[str, int]:
 def _why_nothing(summary: Summary) -> str:
     findings = summary.findings
     notes = "; ".join(f"{count:,} {what}" for what, count in findings.notes.items())
-    if summary.lengths.get("shortest", 0) > summary.seq_len:
-        return f"Nothing to learn fits in {summary.seq_len} tokens: raise --seq-len ({notes})"
+    if (shortest := summary.lengths.get("shortest", 0)) > summary.seq_len:
+        lengths = f"Documents have {shortest:,} to {summary.lengths['longest']:,} tokens."
+        return f"Nothing to learn fits in {summary.seq_len} tokens: raise --seq-len ({notes}). {lengths}"
     return "\n".join([f"The data holds no text to learn ({notes or 'all is held out'})", *findings.refusals])

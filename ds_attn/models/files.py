@@ -56,7 +56,10 @@ def read_model_config(name_or_folder: Folder) -> dict[str, Any]:
     """A model's config.json as it is written. No code runs, and no weights are fetched."""
     folder = locate(name_or_folder, ["config.json", ADAPTER_CONFIG])
     if (folder / ADAPTER_CONFIG).is_file():
-        raise ValueError(f"{name_or_folder} holds an adapter, not a model. Merge it into its base first.")
+        raise ValueError(
+            f"{name_or_folder} holds an adapter, not a model. Train it further with --model BASE --adapter "
+            f"{name_or_folder}, or merge it into its base first, as `ds-attn export` does."
+        )
     return read_json(folder / "config.json")
 
 

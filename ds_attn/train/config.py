@@ -6,7 +6,8 @@ from importlib import resources
 from typing import Any
 
 from ds_attn.checkpoints.folder import Position
-from ds_attn.config.deepspeed_json import DeepSpeedJson, fill_auto, load_config
+from ds_attn.config.auto_values import fill_auto
+from ds_attn.config.deepspeed_json import DeepSpeedJson, load_config
 from ds_attn.config.section import parse_section
 from ds_attn.errors import UsageError, as_usage_errors
 

@@ -69,7 +69,7 @@ def plan_preparation(
 
 def describe_sources(preparation: Preparation, config: DeepSpeedJson, model: Architecture) -> list[str]:
     lines = [line for source in preparation.sources for line in source.describe()]
-    lines += [f"Held out: {line}" for source in preparation.held_out for line in source.describe()]
+    lines += [f"{line} (held out)" for source in preparation.held_out for line in source.describe()]
     if allows_trees(config) and model.why_no_trees:
         lines.append(f"Each branch of a tree is a document of its own. {model.why_no_trees}")
     return lines

@@ -72,7 +72,7 @@ def _describe_layers(engine: PipelineEngine) -> str:
     parts = [
         "embedding" * engine.is_first_stage(),
         f"{attentions} attention, {mlps} MLP" * bool(attentions or mlps),
-        f"{blocks} blocks" * bool(blocks),
+        f"{blocks} block{'s' * (blocks > 1)}" * bool(blocks),
         "head" * engine.is_last_stage(),
     ]
     return ", ".join(filter(None, parts))

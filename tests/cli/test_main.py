@@ -34,3 +34,9 @@ def test_a_fault_is_one_line(argv, message, capsys, monkeypatch, tmp_path):
     assert main(argv) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and message in line
+
+
+def test_a_misspelt_flag_is_answered_with_the_nearest(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "--lora_rank", "4"])
+    assert "Did you mean --lora-rank?" in capsys.readouterr().err

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from ds_attn.config.auto_values import resolve_auto
-from ds_attn.config.deepspeed_json import fill_auto, load_config
+from ds_attn.config.auto_values import fill_auto, resolve_auto
+from ds_attn.config.deepspeed_json import load_config
 
 WANT = {"train_batch_size": 8, "bf16": {"enabled": False}, "pipeline": {"stages": 2}}
 TEXT = json.dumps(WANT, indent=2)
@@ -65,6 +65,8 @@ def test_a_dict_is_copied_and_base64_is_decoded():
         ('{"optimizer": {"params": {}}}', r'"optimizer\.type" is missing'),
         ('{"bf16": true}', '"bf16" must be an object'),
         ('{"bf16": {"enabled": "no"}}', "must be true or false"),
+        ('{"schedule": "zbv"}', '"schedule". It belongs under "ds_attn"'),
+        ('{"pipeline": {"schedule": "zbv"}}', 'It belongs under "ds_attn"'),
         ('{"ds-attn": {}}', 'Did you mean "ds_attn"'),
         ('{"bf16": {}, "bf16": {}}', '"bf16" appears twice'),
         ('{"train_batch_size": 8,\n"bf16": {', "cannot be read as JSON.*line 2"),
@@ -144,3 +146,8 @@ def test_every_auto_that_is_not_known_is_named():
         resolve_auto(transformers_config(), {})
     for key in ("optimizer.params.lr", "scheduler.params.warmup_num_steps", "train_micro_batch_size_per_gpu"):
         assert f'"{key}"' in str(caught.value)
+
+
+def test_a_key_of_our_section_at_the_top_level_gets_a_warning():
+    with pytest.warns(UserWarning, match='"branches" does nothing here. It belongs under "ds_attn"'):
+        load_config({"branches": True})
