@@ -1,6 +1,6 @@
 """The engine of a PipelineModule: `train_batch` and `eval_batch`, exact in every mode."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -58,7 +58,8 @@ class PipelineEngine(StockSteps, StageEngine):
     def train_step(self) -> Tensor:
         loss = StepLoss(self.module, self.mesh, compute=True, weigh=True, scalar=True, keep_logits=False)
         self._run_passes(loss, self.micro_batches)
-        report = self._report(loss, self.micro_batches, meanwhile=self.finish_step)
+        self.finish_step()
+        report = self._report(loss, self.micro_batches)
         self.dp_group_loss, self.agg_additional_losses = report.replica_loss, report.additional
         return report.loss
 
@@ -137,7 +138,7 @@ class PipelineEngine(StockSteps, StageEngine):
         if has_data_ended:
             raise StopIteration(_NO_DATA)
 
-    def _report(self, loss: StepLoss, count: int, meanwhile: Callable[[], object] = lambda: None) -> Report:
-        report = loss.report(count, self.device, meanwhile)
+    def _report(self, loss: StepLoss, count: int) -> Report:
+        report = loss.report(count, self.device)
         self.loss_metrics, self.added_loss = report.metrics, report.added
         return report

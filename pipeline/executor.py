@@ -17,7 +17,7 @@ from ds_attn.pipeline.actions import Action, Kind
 from ds_attn.pipeline.links import Links
 from ds_attn.pipeline.micro_batches import MicroBatches
 from ds_attn.pipeline.shared_parameters import SharedParameters
-from ds_attn.pipeline.split_backward import CannotSplit, SplitBackward
+from ds_attn.pipeline.split_backward import CannotSplit, SplitBackward, backward_to
 from ds_attn.pipeline.stage_engine import ForwardRecord, StageEngine
 from ds_attn.pipeline.step_loss import StepLoss
 from ds_attn.pipeline.timeline import Timeline
@@ -25,6 +25,7 @@ from ds_attn.pipeline.transport import Entrance, Exit, Parcel
 
 logger = logging.getLogger("ds_attn")
 Context = contextlib.AbstractContextManager[Any]
+_NOTHING = contextlib.nullcontext()
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Executor:
 
     def _forward(self, action: Action, work: _InFlight) -> None:
         chunk, _, micro_batch = action
-        with self.engine.timed(stock.DATA_TIMERS if chunk in (0, self.last_chunk) else ()):
+        with self._with_timers(_NOTHING, stock.DATA_TIMERS if chunk in (0, self.last_chunk) else ()):
             inputs = self.batches.take_inputs(micro_batch) if chunk == 0 else None
             labels = self.batches.take_labels(micro_batch) if chunk == self.last_chunk else None
         if chunk > 0:
@@ -131,7 +132,7 @@ class Executor:
     def _run_whole(self, action: Action, root: Tensor | None) -> None:
         with self.shared.accumulating(action.chunk, action.micro_batch):
             if root is not None:
-                root.backward()
+                backward_to((), root, retain_graph=False)
 
     def _in_backward(self, action: Action) -> Context:
         return self._with_timers(self.timing(action), stock.BACKWARD_TIMERS)

@@ -6,6 +6,7 @@ fresh memory; small ones that lie on the host go inside the description.
 """
 
 import collections
+import ctypes
 import itertools
 import pickle
 from collections.abc import Callable, Sequence
@@ -40,7 +41,7 @@ class _Entry(NamedTuple):
         values = None
         if 0 < tensor.nbytes <= _MOST_IN_DESCRIPTION and not is_split:
             known = tensor if tensor.is_cpu else host_copy_of(tensor)
-            values = None if known is None else _as_bytes(known.detach().flatten()).numpy().tobytes()
+            values = None if known is None else _copy_bytes(known)
         return cls(tensor.shape, tensor.dtype, tensor.is_cpu, values)
 
     @property
@@ -184,6 +185,8 @@ class Link:
         self._longest, self.is_torn = max(self._longest, size), False
 
     def _splits(self, dtypes: Sequence[torch.dtype]) -> list[ProcessGroup | None]:
+        if self._split is None:
+            return [None] * len(dtypes)
         first = next((index for index, dtype in enumerate(dtypes) if dtype.is_floating_point), None)
         return [self._split if index == first else None for index in range(len(dtypes))]
 
@@ -317,9 +320,16 @@ def _as_bytes(flat: Tensor) -> Tensor:
     return plain.as_strided(plain.shape, (1,)).view(torch.uint8)  # a lone element may have any stride
 
 
+def _copy_bytes(on_host: Tensor) -> bytes:
+    plain = on_host.resolve_conj().resolve_neg().contiguous()
+    if not plain.data_ptr():
+        raise TypeError(f"a {type(plain).__name__} with no memory of its own cannot go to the next stage")
+    return ctypes.string_at(plain.data_ptr(), plain.nbytes)
+
+
 def _bytes_of(transfer: _Transfer) -> bytes:
     _wait(transfer.works)
-    return transfer.buffers[0].numpy().tobytes()
+    return _copy_bytes(transfer.buffers[0])
 
 
 def _wait(works: Sequence[Work]) -> None:

@@ -104,7 +104,7 @@ class SplitBackward:
             if any("CompiledFunction" in node.name() for node in self._input_side):
                 # Compiled code that overwrites what it saved refuses `retain_graph`, but it runs only once.
                 stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
-            _backward_to(self._inputs, self._root, retain_graph=True)
+            backward_to(self._inputs, self._root, retain_graph=True)
         for node in self._input_side.keys() - rerun:
             _release_saved_tensors(node)
 
@@ -192,12 +192,12 @@ def _call_again(forks: list[_Fork]) -> list[tuple[GradientEdge, Tensor]]:
     nothing = leaf.clone()
     nothing.register_hook(lambda _: pairs.extend(pair for fork in forks for pair in fork.weight_gradients()))
     wanted: list[Any] = [leaf, *(edge for fork in forks for edge in fork.edges.values())]
-    _backward_to(wanted, nothing, retain_graph=False)
+    backward_to(wanted, nothing, retain_graph=False)
     return pairs
 
 
-def _backward_to(inputs: Sequence[Any], root: Tensor, retain_graph: bool) -> None:
-    """`root.backward(inputs=inputs)`, less its checks, which take longer than a small chunk's pass."""
+def backward_to(inputs: Sequence[Any], root: Tensor, retain_graph: bool) -> None:
+    """`root.backward(inputs=inputs or None)`, less its checks, which outlast a small chunk's pass."""
     gradients = (torch.ones_like(root),)
     _engine_run_backward(
         (root,), gradients, retain_graph, False, tuple(inputs), allow_unreachable=True, accumulate_grad=True

@@ -57,7 +57,7 @@ class StageEngine(ExactStageEngine, Engine):
     @contextlib.contextmanager
     def running(self, backward_passes: int) -> Iterator[None]:
         """Around a whole step or, with no backward passes, an evaluation."""
-        self._passes_left = backward_passes
+        self._passes_left = reversed(range(backward_passes))
         self.run_users_hooks_first()
         if backward_passes and self.module.recorder is not None:
             self.module.recorder.start_step()
@@ -85,12 +85,12 @@ class StageEngine(ExactStageEngine, Engine):
     def backward_pass(self, record: ForwardRecord) -> Iterator[None]:
         """Around each pass that accumulates gradients of weights."""
         assert self.gradients is not None and record.chunk is not None
-        self._passes_left -= 1
+        is_last = not next(self._passes_left)
         if self.sharded_weights is not None:
             self.sharded_weights.before_backward(record.awaited_gradients)
         with (
-            self.one_pass(f"backward {record.chunk} {not self._passes_left}"),
-            self.gradients.backward_pass(self._elsewhere[record.chunk], is_last=not self._passes_left),
+            self.one_pass(f"backward {record.chunk} {is_last}"),
+            self.gradients.backward_pass(self._elsewhere[record.chunk], is_last),
         ):
             yield
 

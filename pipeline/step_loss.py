@@ -1,7 +1,6 @@
 """Turns the last chunk's outputs into losses, and a step's losses into one report on every rank."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ds_attn.losses.interface import Loss, LossSum
-from ds_attn.parallel.collectives import size_of, small_sum, start_small_sum
+from ds_attn.parallel.collectives import size_of, small_sum
 from ds_attn.parallel.mesh import Mesh
 from ds_attn.pipeline.stage import StageModule
 
@@ -76,17 +75,15 @@ class StepLoss:
         for name, value in values.items():
             self._sums[kind, name] = self._sums.get((kind, name), 0) + value.detach().float().reshape(())
 
-    def report(self, micro_batches: int, device: torch.device, meanwhile: Callable[[], object]) -> Report:
-        """All ranks must call it. `meanwhile` runs while the stages' sums travel."""
+    def report(self, micro_batches: int, device: torch.device) -> Report:
+        """All ranks must call it."""
         metrics = self.function.metric_names if isinstance(self.function, Loss) else ()
         additional = self.module.get_additional_losses()
         keys = [("loss", ""), ("loss", "added"), *(("metrics", name) for name in ("", *metrics))]
         keys += [("additional", name) for name in additional or ()]
         zero = torch.zeros((), device=device)
         means = torch.stack([self._sums.get(key, zero).to(device) for key in keys]) / micro_batches
-        finish_sum = start_small_sum(means, self.mesh.pipeline)
-        meanwhile()
-        means = finish_sum()
+        means = small_sum(means, self.mesh.pipeline)
         replica_loss = means[0].clone()
         means = small_sum(means, self.mesh.data)
         of = dict(zip(keys, means / size_of(self.mesh.data), strict=True))

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from pathlib import Path
 from types import FrameType
 
@@ -24,15 +24,18 @@ _phrases: list[str] = []
 _begun = 0
 
 
-@contextlib.contextmanager
-def doing(phrase: str) -> Iterator[None]:
+class doing(contextlib.ContextDecorator):
     """Labels the main thread's work or wait for the report of a hang. It completes "rank 3 is ..."."""
-    global _begun
-    _begun += 1
-    _phrases.append(phrase)
-    try:
-        yield
-    finally:
+
+    def __init__(self, phrase: str) -> None:  # a class, since each step of a pipeline enters hundreds
+        self._phrase = phrase
+
+    def __enter__(self) -> None:
+        global _begun
+        _begun += 1
+        _phrases.append(self._phrase)
+
+    def __exit__(self, *_: object) -> None:
         _phrases.pop()
 
 

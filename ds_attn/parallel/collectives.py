@@ -1,12 +1,15 @@
 """Collectives, differentiable for tensor and sequence parallelism. A group of one rank is None."""
 
-from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+_FIRST_TAG = 2**20  # far above those of a pipeline's links
+_inboxes: WeakKeyDictionary[ProcessGroup, dict[object, "_Inbox"]] = WeakKeyDictionary()
 
 
 def size_of(group: ProcessGroup | None) -> int:
@@ -28,24 +31,40 @@ def gather_objects(value: Any, group: ProcessGroup | None) -> list[Any]:
 
 def small_sum(vector: Tensor, group: ProcessGroup | None) -> Tensor:
     """The sum over the ranks of a few numbers, for which only the latency counts. It may be in place."""
-    return start_small_sum(vector, group)()
-
-
-def start_small_sum(vector: Tensor, group: ProcessGroup | None) -> Callable[[], Tensor]:
-    """`small_sum`, whose result the function waits for."""
-    if (ranks := size_of(group)) == 1:
-        return lambda: vector
+    if group is None or size_of(group) == 1:
+        return vector
     if not vector.is_cpu:
         dist.all_reduce(vector, group=group)
-        return lambda: vector
-    everyone = vector.new_empty(ranks, len(vector))  # in one hop, where gloo's all-reduce takes two a rank
-    work = dist.all_to_all_single(everyone, vector.repeat(ranks, 1), group=group, async_op=True)
+        return vector
+    inboxes = _inboxes.setdefault(group, {})
+    if (kind := (len(vector), vector.dtype)) not in inboxes:
+        inboxes[kind] = _Inbox(group, vector, _FIRST_TAG + len(inboxes))
+    return inboxes[kind].exchange(group, vector).sum(0)
 
-    def finish() -> Tensor:
-        work.wait()
-        return everyone.sum(0)
 
-    return finish
+class _Inbox:
+    """A collective of gloo's takes a second thread and a handshake with each peer, while all ranks wait.
+
+    Here the receives of the next sum are posted ahead, so it takes one message to each peer.
+    """
+
+    def __init__(self, group: ProcessGroup, like: Tensor, tag: int) -> None:
+        self._tag, self._peers = tag, [peer for peer in range(group.size()) if peer != group.rank()]
+        self._listen(group, like)
+
+    def exchange(self, group: ProcessGroup, vector: Tensor) -> Tensor:
+        """Every rank's vector, in rank order."""
+        everyone = self._everyone
+        own = everyone[group.rank()].copy_(vector)
+        for work in (*[group.send([own], peer, self._tag) for peer in self._peers], *self._receives):
+            work.wait()
+        self._listen(group, vector)
+        return everyone
+
+    def _listen(self, group: ProcessGroup, like: Tensor) -> None:
+        with torch.inference_mode(False):  # an evaluation may post what a training step fills
+            self._everyone = like.new_empty(group.size(), len(like))
+        self._receives = [group.recv([self._everyone[peer]], peer, self._tag) for peer in self._peers]
 
 
 def sum_gradient(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
