@@ -8,6 +8,7 @@ import ast
 import importlib
 import inspect
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Literal, get_args, get_origin
@@ -27,7 +28,7 @@ MODULES = ("ds_attn", "ds_attn.nn", "ds_attn.pipeline", "ds_attn.compat.flash_at
 def signature_of(function):
     parameters = inspect.signature(function).parameters.values()
     bare = [item.replace(annotation=item.empty) for item in parameters if item.name != "self"]
-    return str(inspect.Signature(bare))
+    return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
 
 
 def python_names():

@@ -62,15 +62,16 @@ class Lora:
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def chosen_of(self, known: Sequence[str], model: str) -> list[str]:
-        """The targets among a model's projections."""
-        for target in self.targets or ():
-            if target not in known:
-                raise ValueError(
-                    f"LoRA's target {target!r} is not among {model}'s {list(known)}. "
-                    f"The nearest is {nearest(target, known)!r}."
-                )
-        return [name for name in known if self.targets is None or name in self.targets]
+
+def chosen_targets(lora: Lora, known: Sequence[str], model: str) -> list[str]:
+    """The targets among a model's projections."""
+    for target in lora.targets or ():
+        if target not in known:
+            raise ValueError(
+                f"LoRA's target {target!r} is not among {model}'s {list(known)}. "
+                f"The nearest is {nearest(target, known)!r}."
+            )
+    return [name for name in known if lora.targets is None or name in lora.targets]
 
 
 class Adapter:

@@ -11,6 +11,7 @@ from torch import nn
 from ds_attn.config.section import Section
 from ds_attn.models.interface import Architecture, Changes, attention_cost
 from ds_attn.models.lora import Lora
+from ds_attn.nn.fast import HIGHEST_GATE_RANK
 from ds_attn.nn.linear import AdaptableLinear
 from ds_attn.pipeline.layers import AttentionLayer, MlpLayer
 
@@ -30,7 +31,7 @@ class Footprint:
     tensors: Mapping[str, tuple[int, bool]]  # by name: the elements, and whether they train
     cost: float  # multiplications a token, as stages are balanced
     saved: int = 0
-    needless: int = 0  # the part of `saved` that is inputs of matrices with nothing to train
+    needless: int = 0  # the part of `saved` that is inputs of frozen matrices, and that no adapter saves
     wide: int = 0  # the part of `saved` that a dense MLP spares by working in tiles
     scratch: int = 0  # more, during the backward pass
     deferred: int = 0  # the gradients that wait between the halves of a split backward pass
@@ -66,7 +67,7 @@ class Model:
             role = {0: Role.EMBEDDING, len(modules) - 1: Role.HEAD}.get(index, Role.OTHER)
             plain = Footprint(role, tensors, costs[index], saved=0 if index == 0 else hidden)
             layer = _with_activations(plain, module, hidden, text) if role is Role.OTHER else plain
-            layers.append(replace(layer, needless=_inputs_without_adapters(module)) if lora else layer)
+            layers.append(replace(layer, needless=_needless_inputs(module, lora)) if lora else layer)
         heads = _size(text, "num_key_value_heads", "num_attention_heads") or 1
         return cls(
             tuple(layers),
@@ -113,13 +114,16 @@ def _with_activations(plain: Footprint, layer: nn.Module, hidden: int, text: Map
     return _of_transformers_block(plain, layer, hidden, text)
 
 
-def _inputs_without_adapters(layer: nn.Module) -> int:
+def _needless_inputs(layer: nn.Module, lora: Lora) -> int:
     """Attention saves its output whether or not the projection after it does."""
     linears: list[AdaptableLinear] = []
     if isinstance(layer, AttentionLayer):
         linears = [layer.attention.qkv_proj]
     elif isinstance(layer, MlpLayer):
         linears = [layer.mlp.gate_up_proj, layer.mlp.down_proj]
+        is_fused = layer.post_norm is None and linears[0].bias is None and not lora.dropout
+        if is_fused and lora.rank <= HIGHEST_GATE_RANK and [len(one.adapters) for one in linears] == [2, 1]:
+            return layer.mlp.intermediate_size  # the gate's backward kernel makes its output again
     return sum(linear.in_features for linear in linears if not linear.adapters)
 
 

@@ -13,6 +13,7 @@ from deepspeed.utils import safe_get_full_optimizer_state, set_z3_leaf_modules
 from torch import nn
 
 from ds_attn._deepspeed.parameters import read_parameter
+from ds_attn.parallel.collectives import _Inbox
 from tests.decoder_runs import DECODER
 from tests.own_layers import BASIC, TIED, WIDTH, Block, freeze, model_of, tokens
 from tests.pipeline.decoders import whole_weights
@@ -244,17 +245,17 @@ def traffic_of_a_later_step(run):
     for step in range(3):
         train_step(run, engine, step)
 
-    def counting(name):
-        def counted(tensor, *args, **kwargs):
-            calls["small"] += tensor.dtype == torch.float64
-            return collective(tensor, *args, **kwargs)
+    def counting(owner, name):
+        def counted(*args, **kwargs):
+            calls["small"] += any(getattr(one, "dtype", None) == torch.float64 for one in args)
+            return collective(*args, **kwargs)
 
-        collective = getattr(dist, name)
-        return mock.patch.object(dist, name, counted)
+        collective = getattr(owner, name)
+        return mock.patch.object(owner, name, counted)
 
     lockstep = engine.sharded_weights and engine.sharded_weights._lockstep
     rounds = lockstep and lockstep._round
-    with warnings.catch_warnings(action="error"), counting("all_reduce"), counting("all_to_all_single"):
+    with warnings.catch_warnings(action="error"), counting(dist, "all_reduce"), counting(_Inbox, "exchange"):
         train_step(run, engine, 3)
     return calls["small"], lockstep and lockstep._round - rounds
 

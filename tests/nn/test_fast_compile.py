@@ -5,14 +5,15 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from ds_attn.nn.fast.adapted_gate import HIGHEST_RANK, AdaptedGate
+from ds_attn.nn.fast import HIGHEST_GATE_RANK
+from ds_attn.nn.fast.adapted_gate import AdaptedGate
 from tests.backends.triton.offline import SHARED_BYTES, compiling_for
 
 
 def shared_bytes(card):
     with compiling_for(card) as kernels:
         for dtype in (torch.bfloat16, torch.float32):
-            tokens, width, rank = 70, 1000, HIGHEST_RANK
+            tokens, width, rank = 70, 1000, HIGHEST_GATE_RANK
             matrices = [torch.empty(shape, dtype=dtype) for shape in [(width, rank)] * 2 + [(rank, width)]]
             gate = AdaptedGate(matrices, 2.0, "silu")
             given = [torch.empty(tokens, size, dtype=dtype) for size in (2 * width, 2 * rank)]

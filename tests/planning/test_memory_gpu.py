@@ -61,6 +61,7 @@ def test_each_stage_s_peak_is_within_a_tenth_of_the_plan_s(name):
     config = setting.applied_to(
         {"bf16": {"enabled": True}, "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}}}
     )
+    config["ds_attn"]["cuda_graphs"] = False  # they take only memory that is left over
     measured = dict(run_ranks(ranks, measure, model, lora, config, row_length, gpu=True))
     planned = [stage.card / GIB for stage in memory_of_stages(setting)]
     for stage, peaks in sorted(measured.items()):

@@ -41,7 +41,7 @@ def test_earlier_stages_hold_more_micro_batches_and_1f1b_idles_as_its_formula_sa
     even = LLAMA_8B | {"vocab_size": 8}
     setting = Setting(Work(model_of(even, Lora()), 4096, 8), Cards(4, 80 * GIB, 0), Schedule("1f1b", 4, 1))
     peaks = torch.tensor([stage.card for stage in memory_of_stages(setting)])
-    one_micro_batch = 8 * 4096 * 2 * (4 * 4096 + 6144 + 4096 + 3 * 14336)
+    one_micro_batch = 8 * 4096 * 2 * (4 * 4096 + 6144 + 4096 + 2 * 14336)
     assert (-peaks.diff()).tolist() == pytest.approx([one_micro_batch] * 3, rel=0.03)
     assert speed_of(setting).idle == pytest.approx(3 / (8 + 3), abs=0.01)
 

@@ -18,6 +18,7 @@ from ds_attn.models.interface import (
     MadeTiedSpec,
     attention_cost,
 )
+from ds_attn.models.lora import chosen_targets
 from ds_attn.models.own import phi3_small
 from ds_attn.models.own.families import Family
 from ds_attn.models.own.options import check_fields, family_of, read_options
@@ -54,7 +55,9 @@ class OwnArchitecture(Architecture):
             self._prefixes.append(f"model.layers.{block}." if in_block else "")
         changes = self.changes or Changes(self.vocab_size)
         self._lora, self._adapter = changes.lora, changes.adapter
-        self._targets = self._lora.chosen_of(self.family.projections, self.family.name) if self._lora else []
+        self._targets = (
+            chosen_targets(self._lora, self.family.projections, self.family.name) if self._lora else []
+        )
         # Remote code expects the rotary frequencies among the weights.
         stored = changes.headers or () if self.family.is_remote_code else ()
         ties = {HEAD: EMBEDDING} if isinstance(self._specs[0], TiedLayerSpec) else {}

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ds_attn.advice import how_to_install
-from ds_attn.models.lora import Adapter, Lora
+from ds_attn.models.lora import Adapter, Lora, chosen_targets
 from ds_attn.models.transformers.experts import expert_weights
 from ds_attn.models.transformers.outline import Outline
 
@@ -65,7 +65,7 @@ def _chosen_names(lora: Lora, known: list[str], model: str) -> list[str]:
     if _FUSED in known and set(_FUSED_PARTS) <= set(lora.targets or ()):  # as the experts' files name them
         targets = [name for name in lora.targets or () if name in known or name not in _FUSED_PARTS]
         lora = replace(lora, targets=[*targets, _FUSED])
-    return lora.chosen_of(list(dict.fromkeys(known)), model)
+    return chosen_targets(lora, list(dict.fromkeys(known)), model)
 
 
 def _last(name: str) -> str:

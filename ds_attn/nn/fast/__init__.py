@@ -16,6 +16,7 @@ from ds_attn.nn.linear import ColumnLinear, RowLinear
 from ds_attn.nn.mlp import Mlp
 from ds_attn.nn.norm import RmsNorm
 
+HIGHEST_GATE_RANK = 32  # of adapters in the gate's kernels: above it their sums no longer fit in registers
 _KNOWN = (Attention, Mlp, ColumnLinear, RowLinear, RmsNorm)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _WIDEST_ROW = 2**15  # a kernel holds a hidden state, or all heads of a token, at once

@@ -15,7 +15,6 @@ from torch import Tensor
 from ds_attn.nn.fast.kernels import SUMMING_PROGRAMS, activation_of, add_up, power_of_two
 from ds_attn.nn.fast.launch import Kernel
 
-HIGHEST_RANK = 32  # above it the sums no longer fit in registers
 _LEAST_DOT = 16
 
 

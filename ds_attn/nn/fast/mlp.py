@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_attn.nn.fast import adapted_gate, kernels
+from ds_attn.nn.fast import HIGHEST_GATE_RANK, adapted_gate, kernels
 from ds_attn.nn.fast.kernels import as_rows
 from ds_attn.nn.fast.node import Backward, Forward, Gradients, TakeEarlier, WrittenOut
 from ds_attn.nn.fast.products import Products
@@ -77,7 +77,7 @@ class _AdaptedMlp(_Mlp):
             and up.columns == [slice(0, width), slice(width, 2 * width)]
             and all(matrix.shape == (width, rank) and matrix.is_contiguous() for matrix in up.ups)
             and down.downs[0].is_contiguous()
-            and rank <= adapted_gate.HIGHEST_RANK
+            and rank <= HIGHEST_GATE_RANK
             and width <= adapted_gate.WIDEST
         )
 
