@@ -128,6 +128,28 @@ def test_dropout_draws_the_plain_path_s_mask(run):
     assert update_error(found(True), found(False)) < 1e-5
 
 
+@pytest.mark.parametrize("small", ["lora_B_all", "bias"])
+def test_a_small_term_is_not_rounded_away_against_a_large_residual(small):
+    torch.manual_seed(0)
+    linear = AdaptableLinear(64, (64,), bias=small == "bias")
+    if small != "bias":
+        linear.add_adapter("all", range(1), 8, 1.0, 0.0)
+        torch.nn.init.normal_(linear.lora_A_all, std=0.05)
+    inputs, residual = torch.randn(2, 2000, 64).bfloat16()
+
+    @torch.no_grad()
+    def effect(dtype):
+        products, outputs = Products(linear.to(dtype)), []
+        for value in (0.0, 2**-8):
+            getattr(linear, small).fill_(value)
+            rows = inputs.to(dtype)
+            outputs.append(products.forward(rows, products.narrow(rows), 16 * residual.to(dtype)).float())
+        return (outputs[1] - outputs[0]).flatten()
+
+    got, want = effect(torch.bfloat16), effect(torch.float32)
+    assert float(got @ want / (want @ want)) == pytest.approx(1, abs=0.1)
+
+
 class NarrowRotary(Rotary):
     def frequencies(self, head_dim, length, device):
         return super().frequencies(head_dim // 3, length, device)

@@ -36,20 +36,21 @@ class Products:
 
     def forward(self, inputs: Tensor, narrow: Tensor | None, total: Tensor | None = None) -> Tensor:
         """The layer's output, added to `total` in place if there is one."""
-        if narrow is None and total is None:
+        if total is not None:
+            if narrow is None and self.bias is None:
+                return total.addmm_(inputs, self.weight.T)
+            # Added to a large residual by itself, a small term would be rounded away every time.
+            return total.add_(self.forward(inputs, narrow))
+        if narrow is None:
             return torch.nn.functional.linear(inputs, self.weight, self.bias)
-        beta = 1
-        if total is None:
-            total = inputs.new_empty((len(inputs), len(self.weight)))
-            beta = int(sum(map(len, self.ups)) < len(self.weight))
-            if beta:  # some parts have no adapter
-                total.zero_()
-        if narrow is not None:
-            # The thin products go first. They wait for memory, while the wide one reads their sum in passing.
-            for columns, part, up in zip(self.columns, self._by_adapter(narrow), self.ups, strict=True):
-                total[:, columns].addmm_(part, up.T, beta=beta, alpha=self.scale)
-        total.addmm_(inputs, self.weight.T)
-        return total if self.bias is None else total.add_(self.bias)
+        out = inputs.new_empty((len(inputs), len(self.weight)))
+        if sum(map(len, self.ups)) < len(self.weight):  # some parts have no adapter
+            out.zero_()
+        # The thin products go first. They wait for memory, while the wide one reads their sum in passing.
+        for columns, part, up in zip(self.columns, self._by_adapter(narrow), self.ups, strict=True):
+            out[:, columns].addmm_(part, up.T, beta=0, alpha=self.scale)
+        out.addmm_(inputs, self.weight.T)
+        return out if self.bias is None else out.add_(self.bias)
 
     def narrow_gradient(self, d_out: Tensor) -> Tensor:
         d_narrow = d_out.new_empty((len(d_out), sum(map(len, self.downs))))
