@@ -149,7 +149,9 @@ def _of_transformers_block(
     # A fused SwiGLU saves no activation's output, and a fused norm no copy of its input.
     classes = " ".join(type(module).__name__ for module in layer.modules())
     wide = inner if "SiLU" in classes else inner * 4 // 3
-    saved = (4 if "RMSNorm" in classes else 6) * hidden + width * 3 // 2 + wide + experts * 4 // 3
+    is_swiglu = any(vars(module).get("runs_as_swiglu") for module in layer.modules())
+    of_experts = (experts - routed * hidden * 5 // 4 * is_swiglu) * 4 // 3  # ours keep no expert's output
+    saved = (4 if "RMSNorm" in classes else 6) * hidden + width * 3 // 2 + wide + of_experts
     return replace(
         plain,
         role=Role.BLOCK,

@@ -1,5 +1,6 @@
 """Each stage's peak memory, as `torch.cuda.max_memory_allocated` counts it, and its share of the host's."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -130,7 +131,8 @@ def _activations(setting: Setting, layers: Sequence[Footprint]) -> _Activations:
             starts_run = bool(layer.attention) or not again
             again = saved + (0 if starts_run else again)
             scratch += again
-            found.on_host += hidden * (starts_run and setting.recompute.uses_host)
+            pinned = 2 ** math.ceil(math.log2(hidden))  # torch rounds each pinned block up
+            found.on_host += pinned * (starts_run and setting.recompute.uses_host)
             saved = hidden * (starts_run and not setting.recompute.uses_host)
             saved += value * layer.attention * setting.recompute.keeps_attention
         found.saved += saved

@@ -12,7 +12,7 @@ from ds_attn.pipeline.schedules import Schedule
 from ds_attn.planning import search
 from ds_attn.planning.footprints import Model
 from ds_attn.planning.memory import memory_of_stages
-from ds_attn.planning.settings import GIB, Cards, Setting, Work
+from ds_attn.planning.settings import GIB, Cards, Recompute, Setting, Work
 from ds_attn.planning.speed import speed_of
 from ds_attn.train import config as configs
 from ds_attn.train import fitting
@@ -56,6 +56,15 @@ def test_longer_rows_turn_on_more_of_the_keys_for_long_documents():
     assert keys(4096) == {"stage", "stages", "schedule"}
     assert keys(32768) - keys(4096) == {"activation_checkpoint_interval", "keep_attention", "tile_tokens"}
     assert "cpu_checkpointing" in keys(262144)
+
+
+def test_inputs_on_the_host_take_what_torch_pins_for_them():
+    def host_gib(length):
+        work = Work(model_of(LLAMA_8B, Lora()), length, 1)
+        setting = Setting(work, H100, Schedule("1f1b", 1, 1), recompute=Recompute.ALL_FROM_HOST)
+        return memory_of_stages(setting)[0].host / GIB
+
+    assert [host_gib(length) for length in (2**18, 2**18 + 1)] == [64, 128]
 
 
 def plan(tmp_path, model, *flags):

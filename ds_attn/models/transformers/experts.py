@@ -49,7 +49,8 @@ def _is_swiglu(experts: nn.Module) -> bool:
 def adapt_experts(tree: nn.Module, swiglu_experts: set[type[nn.Module]]) -> None:
     for module in tree.modules():
         if expert_weights(module):
-            forward = _swiglu if type(module) in swiglu_experts else type(module).forward
+            vars(module)["runs_as_swiglu"] = is_swiglu = type(module) in swiglu_experts  # for planning
+            forward = _swiglu if is_swiglu else type(module).forward
             module.forward = functools.partial(_on_aligned_weights, forward, module)
 
 
