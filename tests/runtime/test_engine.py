@@ -1,6 +1,7 @@
 """State that must not leak: between engines, from a step that raised, and past `destroy`."""
 
 import gc
+import time
 import warnings
 import weakref
 
@@ -114,6 +115,16 @@ def test_nothing_is_left_of_a_step_that_raised(stages):
     assert_all_exact(runs, after_broken_steps)
 
 
+def is_freed(reference):
+    """Other threads may hold it for a moment: gloo's keep a tensor, and the watch looks at a frame."""
+    for pause in (0, 0.1, 1):
+        time.sleep(pause)
+        gc.collect()
+        if reference() is None:
+            return True
+    return False
+
+
 def destroyed_engines_are_freed(runs):
     for run in runs:
         model = build(run)
@@ -122,13 +133,11 @@ def destroyed_engines_are_freed(runs):
         settings, reference = engine._checkpointing, weakref.ref(engine)
         engine.destroy()
         del engine
-        gc.collect()
-        assert reference() is None, run
+        assert is_freed(reference), run
         assert CheckpointSettings.current() is not settings
         reference = weakref.ref(optimizer)
         del optimizer, _
-        gc.collect()
-        assert reference() is None, run
+        assert is_freed(reference), run
 
 
 def test_a_destroyed_engine_is_freed_while_its_model_lives():
