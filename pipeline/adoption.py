@@ -7,7 +7,7 @@ from torch import nn
 from ds_attn._deepspeed import public as deepspeed
 from ds_attn._deepspeed.grid import make_topology, mesh_of
 from ds_attn.config.deepspeed_json import DeepSpeedJson, precision_of, zero_stage_of
-from ds_attn.config.paths import value_at
+from ds_attn.config.paths import is_set, value_at
 from ds_attn.config.section import Section
 from ds_attn.parallel.mesh import Mesh
 from ds_attn.pipeline.module import PipelineModule, Recipe
@@ -50,7 +50,7 @@ def adopt_module(
 
 
 def _refuse_inexact(config: DeepSpeedJson) -> None:
-    refused = [key for key in _REFUSED if value_at(config, key) not in (None, False)]
+    refused = [key for key in _REFUSED if is_set(config, key)]
     refused += [_PARTITION_SIZE] if (value_at(config, _PARTITION_SIZE) or 1) > 1 else []
     if refused:
         raise ValueError(

@@ -26,7 +26,7 @@ _LEAST_STREAK = 4  # micro-batches of one shape; it doubles whenever recording f
 _HEADROOM = 1.5
 # Tokens times weights, for each tensor of weights. Above it the host keeps up with the card as it is.
 _MOST_WORK = 5e10
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class Recorder:
@@ -144,16 +144,14 @@ class _Run:
         return result
 
     def _record(self, hidden: Tensor, positions: Any) -> "Recording | None":
-        from ds_attn.nn.fast.attention import rotary_tables  # these need Triton
+        from ds_attn.nn.fast.attention import rotary_tables, turns_whole_heads  # these need Triton
         from ds_attn.nn.fast.recording import Recording
 
         halves = list(map(_half_of, self.layers))
         attentions = [body for _, body in halves if isinstance(body, Attention)]
         if (
             not all(fast.serves(hidden, *half) for half in halves)
-            or any(
-                2 * rotary_tables(one, positions, hidden)[0].shape[2] != one.head_dim for one in attentions
-            )
+            or not all(turns_whole_heads(one, rotary_tables(one, positions, hidden)) for one in attentions)
             or not self._room.take(self._size)
         ):
             return None
@@ -172,7 +170,7 @@ def _reads_branches(layer: Any) -> Any:
 
 def _can_be_recorded(layer: Any) -> bool:
     if (
-        any(map(vars(layer).get, ("forward", "_compiled_call_impl", *_HOOK_TABLES)))
+        any(map(vars(layer).get, ("forward", "_compiled_call_impl", *HOOK_TABLES)))
         or layer.post_norm is not None
     ):
         return False
@@ -212,7 +210,7 @@ class _State:
         self._tables: list[Any] = [
             table for one in modules for table in (vars(one), one._parameters, one._modules)
         ]
-        self._hooks = [vars(module)[name] for module in modules for name in _HOOK_TABLES]
+        self._hooks = [vars(module)[name] for module in modules for name in HOOK_TABLES]
         self._parameters = [parameter for layer in layers for parameter in layer.parameters()]
         self._values, self._places = self._read()
         self._memory = [parameter.detach() for parameter in self._parameters]  # so that no address is reused

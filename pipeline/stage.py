@@ -13,7 +13,7 @@ from ds_attn._deepspeed import public as deepspeed
 from ds_attn._deepspeed.pipeline_module import STOCK_CHECKPOINTS, Borrower, StockModule
 from ds_attn.losses.interface import takes_loss
 from ds_attn.pipeline.layers import AttentionLayer
-from ds_attn.pipeline.recorder import Recorder
+from ds_attn.pipeline.recorder import HOOK_TABLES, Recorder
 from ds_attn.pipeline.schedules import Schedule
 from ds_attn.runtime.checkpointing import checkpoint, checkpoint_modules
 
@@ -76,7 +76,7 @@ class StageModule(StockModule):
         hooks = (
             hook
             for module in (self, *last.modules())
-            for kind in ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+            for kind in HOOK_TABLES
             for hook in getattr(module, kind).values()
         )
         return not any(map(is_users_hook, hooks))

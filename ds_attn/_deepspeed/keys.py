@@ -5,7 +5,7 @@ import warnings
 import torch.distributed as dist
 
 from ds_attn.config.deepspeed_json import DeepSpeedJson
-from ds_attn.config.paths import value_at
+from ds_attn.config.paths import is_set, value_at
 
 # With these DeepSpeed moves gradients by other means than its usual hooks, and we keep out of its way.
 _OWN_WAYS = (
@@ -27,12 +27,8 @@ _NEED_STAGES = {
 }
 
 
-def _is_set(config: DeepSpeedJson, path: str) -> bool:
-    return value_at(config, path) not in (None, False)
-
-
 def runs_its_own_way(config: DeepSpeedJson) -> bool:
-    return any(_is_set(config, path) for path in _OWN_WAYS)
+    return any(is_set(config, path) for path in _OWN_WAYS)
 
 
 def judge_keys(config: DeepSpeedJson, *, has_stages: bool) -> None:
@@ -43,13 +39,13 @@ def judge_keys(config: DeepSpeedJson, *, has_stages: bool) -> None:
             'Use "ds_attn": {"tensor_parallel_size": ...} instead.'
         )
     if has_stages:
-        for path in filter(lambda path: _is_set(config, path), _IDLE_WITH_STAGES):
+        for path in filter(lambda path: is_set(config, path), _IDLE_WITH_STAGES):
             warn_once(f'"{path}" will do nothing: DeepSpeed applies it only to a model without stages.')
         return
     for path, unset in _NEED_STAGES.items():
         if value_at(config, path) not in (None, "auto", unset):
             warn_once(f'"{path}" will do nothing: the model is not a PipelineModule.')
-    if _is_set(config, "hybrid_engine.enabled"):
+    if is_set(config, "hybrid_engine.enabled"):
         warn_once(
             '"hybrid_engine.enabled" makes DeepSpeed build an engine of its own, without our corrections.'
         )

@@ -12,6 +12,10 @@ def value_at(config: Mapping[str, Any], path: str) -> Any:
     return value
 
 
+def is_set(config: Mapping[str, Any], path: str) -> bool:
+    return value_at(config, path) not in (None, False)
+
+
 def leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, str]]:
     """The path, section and key of each value that is no section. The caller may change or delete it."""
     for key, value in list(section.items()):

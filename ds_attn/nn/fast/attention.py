@@ -27,7 +27,7 @@ def add_attention(
 ) -> Tensor:
     positions = positions_of(position_ids, hidden, attention.sequence_group, attention.settings.branches)
     tables = rotary_tables(attention, positions, hidden)
-    if 2 * tables[0].shape[2] != attention.head_dim:  # the kernel turns whole heads
+    if not turns_whole_heads(attention, tables):
         return hidden + attention(norm(hidden), position_ids, packing=packing)
     if attention.is_one_call:
         keywords = attention.call_options(hidden.device)
@@ -42,6 +42,11 @@ def rotary_tables(attention: Attention, positions: Positions, hidden: Tensor) ->
         return positions.rotary_tables(attention.rotary, attention.head_dim, torch.float32)
     cos = hidden.new_ones((1, 1, attention.head_dim // 2), dtype=torch.float32)
     return cos, torch.zeros_like(cos)
+
+
+def turns_whole_heads(attention: Attention, tables: Sequence[Tensor]) -> bool:
+    """The kernel can turn no part of one."""
+    return 2 * tables[0].shape[2] == attention.head_dim
 
 
 class _BeforeAttention(WrittenOut):

@@ -59,8 +59,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("ds_attn's layers have no second derivative, so create_graph must be False")
+        refuse_second_derivative()
         wanted, parameters = ctx.needs_input_grad, ctx.passes.parameters
         is_second_call = ctx.put_off is not None  # the schedule then runs the accumulators itself
         of_inputs, of_parameters, ctx.put_off = [None] * ctx.inputs, ctx.put_off, None
@@ -79,6 +78,11 @@ class _Node(torch.autograd.Function):
             return _take_gradient(weight, earlier, accumulator)
 
         return *of_inputs, *of_parameters(take_earlier), None, None
+
+
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("ds_attn's layers have no second derivative, so create_graph must be False")
 
 
 def will_run(accumulator: Any) -> bool:

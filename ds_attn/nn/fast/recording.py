@@ -17,7 +17,7 @@ from ds_attn.nn.attention import Attention
 from ds_attn.nn.fast.attention import WholeAttention, rotary_tables
 from ds_attn.nn.fast.gradient_sums import GradientSums
 from ds_attn.nn.fast.mlp import mlp_passes
-from ds_attn.nn.fast.node import WrittenOut
+from ds_attn.nn.fast.node import WrittenOut, refuse_second_derivative
 from ds_attn.nn.fast.tape import Tape
 from ds_attn.nn.mlp import Mlp
 from ds_attn.nn.norm import RmsNorm
@@ -104,8 +104,7 @@ class _Playing(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("ds_attn's layers have no second derivative, so create_graph must be False")
+        refuse_second_derivative()
         (_lease,) = ctx.saved_tensors  # raises if an earlier pass has let it go
         return None, None, *ctx.recording.play_backward(d_output)
 
