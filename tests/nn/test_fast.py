@@ -135,18 +135,19 @@ def test_a_small_term_is_not_rounded_away_against_a_large_residual(small):
     if small != "bias":
         linear.add_adapter("all", range(1), 8, 1.0, 0.0)
         torch.nn.init.normal_(linear.lora_A_all, std=0.05)
-    inputs, residual = torch.randn(2, 2000, 64).bfloat16()
+    inputs, residual = torch.randn(2, 2000, 64).half().to(DEVICE)
 
     @torch.no_grad()
     def effect(dtype):
-        products, outputs = Products(linear.to(dtype)), []
-        for value in (0.0, 2**-8):
+        products, outputs = Products(linear.to(DEVICE, dtype)), []
+        for value in (0.0, 2**-11):
             getattr(linear, small).fill_(value)
-            rows = inputs.to(dtype)
-            outputs.append(products.forward(rows, products.narrow(rows), 16 * residual.to(dtype)).float())
+            rows, large = inputs.to(dtype), 16 * residual.to(dtype)
+            products.add_to_residual(rows, products.narrow(rows), large, total := torch.empty_like(large))
+            outputs.append(total.float())
         return (outputs[1] - outputs[0]).flatten()
 
-    got, want = effect(torch.bfloat16), effect(torch.float32)
+    got, want = effect(torch.float16), effect(torch.float32)  # the interpreter multiplies no bf16
     assert float(got @ want / (want @ want)) == pytest.approx(1, abs=0.1)
 
 
@@ -217,12 +218,13 @@ def test_recomputation_skips_the_last_product(tile_tokens):
     with path(False):
         want = gradients(block("llama"), micro_batches=1)
     layers = block("llama", tile_tokens=tile_tokens)
-    with (
-        path(True),
-        mock.patch.object(Products, "forward", autospec=True, side_effect=Products.forward) as calls,
-    ):
+
+    def watch(name):
+        return mock.patch.object(Products, name, autospec=True, side_effect=getattr(Products, name))
+
+    with path(True), watch("forward") as first, watch("add_to_residual") as last:
         assert update_error(gradients(layers, run=ds_attn.checkpoint, micro_batches=1), want) < 1e-5
-    weights = [call.args[0].weight for call in calls.call_args_list]
+    weights = [call.args[0].weight for call in first.call_args_list + last.call_args_list]
     counts = [sum(weight is linear.weight for weight in weights) for linear in layers[1].mlp.children()]
     assert counts == ([2, 1] if tile_tokens is None else [4, 2])
 

@@ -8,14 +8,12 @@ gate and of the up projection, side by side, and `down_narrow` is the gate's out
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from ds_attn.nn.fast.kernels import SUMMING_PROGRAMS, activation_of, add_up, power_of_two
 from ds_attn.nn.fast.launch import Kernel
-
-_LEAST_DOT = 16
+from ds_attn.nn.fast.tiles import LEAST_DOT, dot, load, store
 
 
 class _Tiling(NamedTuple):
@@ -31,30 +29,6 @@ _BACKWARD = _Tiling(64, 64, 16, 3, 4)
 WIDEST = SUMMING_PROGRAMS * _BACKWARD.columns
 
 
-@triton.jit
-def _tile(start, STRIDE: tl.constexpr, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The places of a tile from `start` on, and which of them lie within `rows` and `columns`."""
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    return start + (row * STRIDE + column), (row < rows) & (column < columns)
-
-
-@triton.jit
-def _load(start, STRIDE: tl.constexpr, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
-    places, inside = _tile(start, STRIDE, rows, columns, ROWS, COLUMNS)
-    return tl.load(places, inside, 0.0)
-
-
-@triton.jit
-def _store(values, start, STRIDE: tl.constexpr, rows, columns):  # type: ignore[no-untyped-def]
-    places, inside = _tile(start, STRIDE, rows, columns, values.shape[0], values.shape[1])
-    tl.store(places, values, inside)
-
-
-@triton.jit
-def _dot(left, right, total=None):  # type: ignore[no-untyped-def]
-    return tl.dot(left, right, total, input_precision="ieee")
-
-
 @Kernel
 def _forward(  # type: ignore[no-untyped-def]
     gate_up, narrow, gate_b, up_b, down_a, gated, down_narrow_terms, rows, SCALE: tl.constexpr,
@@ -64,21 +38,21 @@ def _forward(  # type: ignore[no-untyped-def]
     program, stretches = tl.program_id(0), (WIDTH + COLUMNS * STEPS - 1) // (COLUMNS * STEPS)
     stretch, first = program % stretches, program // stretches * ROWS
     row, height = first.to(tl.int64), rows - first
-    gate_narrow = _load(narrow + row * (2 * RANK), 2 * RANK, height, RANK, ROWS, RANKS)
-    up_narrow = _load(narrow + row * (2 * RANK) + RANK, 2 * RANK, height, RANK, ROWS, RANKS)
+    gate_narrow = load(narrow + row * (2 * RANK), 2 * RANK, height, RANK, ROWS, RANKS)
+    up_narrow = load(narrow + row * (2 * RANK) + RANK, 2 * RANK, height, RANK, ROWS, RANKS)
     down_narrow = tl.zeros([ROWS, RANKS], tl.float32)
     for step in tl.range(STEPS, num_stages=STAGES):
         column = (stretch * STEPS + step) * COLUMNS
         width = COLUMNS if WIDTH % (COLUMNS * STEPS) == 0 else WIDTH - column
         gates = gate_up + row * (2 * WIDTH) + column
-        gate = SCALE * _dot(gate_narrow, _load(gate_b + column * RANK, RANK, width, RANK, COLUMNS, RANKS).T)
-        gate += _load(gates, 2 * WIDTH, height, width, ROWS, COLUMNS)
-        up = SCALE * _dot(up_narrow, _load(up_b + column * RANK, RANK, width, RANK, COLUMNS, RANKS).T)
-        up += _load(gates + WIDTH, 2 * WIDTH, height, width, ROWS, COLUMNS)
+        gate = SCALE * dot(gate_narrow, load(gate_b + column * RANK, RANK, width, RANK, COLUMNS, RANKS).T)
+        gate += load(gates, 2 * WIDTH, height, width, ROWS, COLUMNS)
+        up = SCALE * dot(up_narrow, load(up_b + column * RANK, RANK, width, RANK, COLUMNS, RANKS).T)
+        up += load(gates + WIDTH, 2 * WIDTH, height, width, ROWS, COLUMNS)
         out = (activation_of(gate, KIND)[0] * up).to(gated.dtype.element_ty)
-        _store(out, gated + row * WIDTH + column, WIDTH, height, width)
-        down_narrow = _dot(out, _load(down_a + column, WIDTH, RANK, width, RANKS, COLUMNS).T, down_narrow)
-    _store(down_narrow, down_narrow_terms + (stretch.to(tl.int64) * rows + row) * RANK, RANK, height, RANK)
+        store(out, gated + row * WIDTH + column, WIDTH, height, width)
+        down_narrow = dot(out, load(down_a + column, WIDTH, RANK, width, RANKS, COLUMNS).T, down_narrow)
+    store(down_narrow, down_narrow_terms + (stretch.to(tl.int64) * rows + row) * RANK, RANK, height, RANK)
 
 
 @Kernel
@@ -90,9 +64,9 @@ def _backward(  # type: ignore[no-untyped-def]
     program, across = tl.program_id(0), (WIDTH + COLUMNS - 1) // COLUMNS
     stretch, column = program // across, program % across * COLUMNS
     width = COLUMNS if WIDTH % COLUMNS == 0 else WIDTH - column
-    gate_matrix = _load(gate_b + column * RANK, RANK, width, RANK, COLUMNS, RANKS)
-    up_matrix = _load(up_b + column * RANK, RANK, width, RANK, COLUMNS, RANKS)
-    down_matrix = _load(down_a + column, WIDTH, RANK, width, RANKS, COLUMNS)
+    gate_matrix = load(gate_b + column * RANK, RANK, width, RANK, COLUMNS, RANKS)
+    up_matrix = load(up_b + column * RANK, RANK, width, RANK, COLUMNS, RANKS)
+    down_matrix = load(down_a + column, WIDTH, RANK, width, RANKS, COLUMNS)
     d_gate_matrix = tl.zeros([COLUMNS, RANKS], tl.float32)
     d_up_matrix, d_down_matrix = d_gate_matrix, d_gate_matrix
     d_narrow_terms += (program % across).to(tl.int64) * rows * (2 * RANK)
@@ -100,31 +74,29 @@ def _backward(  # type: ignore[no-untyped-def]
         first = (stretch * STEPS + step) * ROWS
         row, height = first.to(tl.int64), rows - first
         at = row * (2 * WIDTH) + column
-        gate_narrow = _load(narrow + row * (2 * RANK), 2 * RANK, height, RANK, ROWS, RANKS)
-        up_narrow = _load(narrow + row * (2 * RANK) + RANK, 2 * RANK, height, RANK, ROWS, RANKS)
-        d_down = _load(d_down_narrow + row * RANK, RANK, height, RANK, ROWS, RANKS)
-        gate = SCALE * _dot(gate_narrow, gate_matrix.T)
-        gate += _load(gate_up + at, 2 * WIDTH, height, width, ROWS, COLUMNS)
-        up = SCALE * _dot(up_narrow, up_matrix.T)
-        up += _load(gate_up + WIDTH + at, 2 * WIDTH, height, width, ROWS, COLUMNS)
-        dy = _dot(d_down, down_matrix)
-        dy += _load(d_gated + row * WIDTH + column, WIDTH, height, width, ROWS, COLUMNS)
+        gate_narrow = load(narrow + row * (2 * RANK), 2 * RANK, height, RANK, ROWS, RANKS)
+        up_narrow = load(narrow + row * (2 * RANK) + RANK, 2 * RANK, height, RANK, ROWS, RANKS)
+        d_down = load(d_down_narrow + row * RANK, RANK, height, RANK, ROWS, RANKS)
+        gate = SCALE * dot(gate_narrow, gate_matrix.T)
+        gate += load(gate_up + at, 2 * WIDTH, height, width, ROWS, COLUMNS)
+        up = SCALE * dot(up_narrow, up_matrix.T)
+        up += load(gate_up + WIDTH + at, 2 * WIDTH, height, width, ROWS, COLUMNS)
+        dy = dot(d_down, down_matrix)
+        dy += load(d_gated + row * WIDTH + column, WIDTH, height, width, ROWS, COLUMNS)
 
         value, slope = activation_of(gate, KIND)
         d_gate, d_up = (dy * up * slope).to(d_down.dtype), (dy * value).to(d_down.dtype)
-        d_down_matrix = _dot((value * up).to(d_down.dtype).T, d_down, d_down_matrix)
-        _store(d_gate, d_gate_up + at, 2 * WIDTH, height, width)
-        _store(d_up, d_gate_up + WIDTH + at, 2 * WIDTH, height, width)
-        d_gate_matrix = _dot(d_gate.T, gate_narrow, d_gate_matrix)
-        d_up_matrix = _dot(d_up.T, up_narrow, d_up_matrix)
-        _store(SCALE * _dot(d_gate, gate_matrix), d_narrow_terms + row * (2 * RANK), 2 * RANK, height, RANK)
-        _store(
-            SCALE * _dot(d_up, up_matrix), d_narrow_terms + row * (2 * RANK) + RANK, 2 * RANK, height, RANK
-        )
+        d_down_matrix = dot((value * up).to(d_down.dtype).T, d_down, d_down_matrix)
+        store(d_gate, d_gate_up + at, 2 * WIDTH, height, width)
+        store(d_up, d_gate_up + WIDTH + at, 2 * WIDTH, height, width)
+        d_gate_matrix = dot(d_gate.T, gate_narrow, d_gate_matrix)
+        d_up_matrix = dot(d_up.T, up_narrow, d_up_matrix)
+        store(SCALE * dot(d_gate, gate_matrix), d_narrow_terms + row * (2 * RANK), 2 * RANK, height, RANK)
+        store(SCALE * dot(d_up, up_matrix), d_narrow_terms + row * (2 * RANK) + RANK, 2 * RANK, height, RANK)
     terms = d_matrix_terms + stretch.to(tl.int64) * (3 * WIDTH * RANK)
-    _store(SCALE * d_gate_matrix, terms + column * RANK, RANK, width, RANK)
-    _store(SCALE * d_up_matrix, terms + (WIDTH + column) * RANK, RANK, width, RANK)
-    _store(d_down_matrix.T, terms + 2 * WIDTH * RANK + column, WIDTH, RANK, width)
+    store(SCALE * d_gate_matrix, terms + column * RANK, RANK, width, RANK)
+    store(SCALE * d_up_matrix, terms + (WIDTH + column) * RANK, RANK, width, RANK)
+    store(d_down_matrix.T, terms + 2 * WIDTH * RANK + column, WIDTH, RANK, width)
 
 
 class AdaptedGate:
@@ -132,7 +104,7 @@ class AdaptedGate:
 
     def __init__(self, matrices: list[Tensor], scale: float, activation: str) -> None:
         self._matrices, (self._width, self._rank) = matrices, matrices[0].shape
-        self._settings = scale, self._width, self._rank, max(power_of_two(self._rank), _LEAST_DOT), activation
+        self._settings = scale, self._width, self._rank, max(power_of_two(self._rank), LEAST_DOT), activation
 
     def forward(self, gate_up: Tensor, narrow: Tensor) -> tuple[Tensor, Tensor]:
         """The gate's output and `down_narrow`."""
@@ -168,4 +140,4 @@ class AdaptedGate:
         """So that the tiles fit in the smallest cards' shared memory."""
         if self._matrices[0].itemsize > 2:
             return tiling._replace(rows=min(tiling.rows, 32), stages=1)
-        return tiling._replace(stages=2) if self._rank > _LEAST_DOT else tiling
+        return tiling._replace(stages=2) if self._rank > LEAST_DOT else tiling

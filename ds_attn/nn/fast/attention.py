@@ -1,7 +1,7 @@
 """`hidden + attention(norm(hidden))`, for modules that `serves` has passed.
 
-The norm's kernel also copies `hidden`, and the last product adds itself to that copy. Going back, the norm's
-kernel adds the residual's gradient.
+The norm's kernel also copies `hidden`, and a last product without bias or adapter adds itself to that copy.
+Going back, the norm's kernel adds the residual's gradient.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def add_attention(
         keywords = attention.call_options(hidden.device)
         keywords["packing"] = positions.packing if packing is None else packing
         return WholeAttention(norm, attention, tables, _Call(keywords))(hidden.contiguous())[0]
-    q, k, v, residual = _BeforeAttention(norm, attention, *tables)(hidden.contiguous())
+    q, k, v, residual = _BeforeAttention(norm, attention, tables, copies=True)(hidden.contiguous())
     return _AfterAttention(attention)(residual, attention.attend(q, k, v, positions, packing))[0]
 
 
@@ -50,9 +50,10 @@ def turns_whole_heads(attention: Attention, tables: Sequence[Tensor]) -> bool:
 
 
 class _BeforeAttention(WrittenOut):
-    """From hidden states to queries, keys, values and a copy of the hidden states."""
+    """From hidden states to queries, keys, values and the residual, which is their copy or themselves."""
 
-    def __init__(self, norm: RmsNorm, attention: Attention, cos: Tensor, sin: Tensor) -> None:
+    def __init__(self, norm: RmsNorm, attention: Attention, tables: Sequence[Tensor], copies: bool) -> None:
+        (cos, sin), self.copies = tables, copies
         self.norm, self.products = norm.kernel_arguments(), Products(attention.qkv_proj)
         self.counts, self.head_dim = (attention.num_heads, attention.num_kv_heads), attention.head_dim
         q_norm, k_norm = attention.q_norm, attention.k_norm
@@ -66,8 +67,8 @@ class _BeforeAttention(WrittenOut):
 
     def forward(self, *inputs: Tensor) -> Forward:
         (hidden,), (heads, kv_heads) = inputs, self.counts
-        residual = torch.empty_like(hidden)
-        normed = kernels.norm(hidden, *self.norm, residual)
+        residual = torch.empty_like(hidden) if self.copies else hidden
+        normed = kernels.norm(hidden, *self.norm, residual if self.copies else None)
         narrow = self.products.narrow(normed)
         qkv = self.products.forward(normed, narrow)
         # The norms' backward pass needs the heads as they were. Rotation alone may overwrite them.
@@ -96,7 +97,7 @@ class _BeforeAttention(WrittenOut):
 
 
 class _AfterAttention(WrittenOut):
-    """Adds the heads' projection to the copy of the hidden states, which nothing else reads."""
+    """Adds the heads' projection to the residual. One product does so in place, and so needs a copy."""
 
     def __init__(self, attention: Attention) -> None:
         self.products = Products(attention.o_proj)
@@ -105,11 +106,10 @@ class _AfterAttention(WrittenOut):
     def forward(self, *inputs: Tensor) -> Forward:
         residual, heads = inputs
         self.shape, rows = heads.shape, heads.reshape(residual.shape[:2].numel(), -1)
-        narrow, total = self.products.narrow(rows), residual.data
+        narrow = self.products.narrow(rows)
+        total = residual.data if self.products.is_one_product else torch.empty_like(residual)
         saved = self.products.kept(rows), narrow
-        return Forward(
-            (total,), saved, lambda: self.products.forward(rows, narrow, kernels.as_rows(total.data))
-        )
+        return Forward((total,), saved, lambda: self.products.add_to_residual(rows, narrow, residual, total))
 
     def backward(self, saved: Sequence[Any], *d_outputs: Tensor) -> Backward:
         (rows, narrow), d_out = saved, kernels.as_rows(d_outputs[0])
@@ -148,11 +148,8 @@ class WholeAttention(WrittenOut):
     """All three as one node."""
 
     def __init__(self, norm: RmsNorm, attention: Attention, tables: Sequence[Tensor], core: Core) -> None:
-        self.before, self.core, self.after = (
-            _BeforeAttention(norm, attention, *tables),
-            core,
-            _AfterAttention(attention),
-        )
+        self.core, self.after = core, _AfterAttention(attention)
+        self.before = _BeforeAttention(norm, attention, tables, copies=self.after.products.is_one_product)
         self.parameters = self.before.parameters + self.after.parameters
 
     def forward(self, *inputs: Tensor) -> Forward:

@@ -38,13 +38,13 @@ class _Mlp(WrittenOut):
         return self.forward_into(torch.empty_like(inputs[0]), inputs[0])
 
     def forward_into(self, total: Tensor, hidden: Tensor) -> Forward:
-        normed = kernels.norm(hidden, *self.norm, total)
+        normed = kernels.norm(hidden, *self.norm, total if self.down.is_one_product else None)
         narrow = self.up.narrow(normed)
         gate_up = self.up.forward(normed, narrow)
         gated = kernels.gate(gate_up, self.activation)
         down_narrow = self.down.narrow(gated)
         saved = hidden, self.up.kept(normed), narrow, gate_up, self.down.kept(gated), down_narrow
-        return Forward((total,), saved, lambda: self.down.forward(gated, down_narrow, as_rows(total.data)))
+        return Forward((total,), saved, lambda: self.down.add_to_residual(gated, down_narrow, hidden, total))
 
     def backward(self, saved: Sequence[Any], *d_outputs: Tensor) -> Backward:
         (hidden, normed, narrow, gate_up, gated, down_narrow), d_out = saved, as_rows(d_outputs[0])
@@ -86,12 +86,12 @@ class _AdaptedMlp(_Mlp):
         self.gate = adapted_gate.AdaptedGate([*up.ups, *down.downs], up.scale, activation)
 
     def forward_into(self, total: Tensor, hidden: Tensor) -> Forward:
-        normed = kernels.norm(hidden, *self.norm, total)
+        normed = kernels.norm(hidden, *self.norm, None)
         narrow: Any = self.up.narrow(normed)
         gate_up = self.up.forward(normed, None)
         gated, down_narrow = self.gate.forward(gate_up, narrow)
         saved = hidden, normed, narrow, gate_up, down_narrow
-        return Forward((total,), saved, lambda: self.down.forward(gated, down_narrow, as_rows(total.data)))
+        return Forward((total,), saved, lambda: self.down.add_to_residual(gated, down_narrow, hidden, total))
 
     def backward(self, saved: Sequence[Any], *d_outputs: Tensor) -> Backward:
         (hidden, normed, narrow, gate_up, down_narrow), d_out = saved, as_rows(d_outputs[0])

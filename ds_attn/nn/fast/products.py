@@ -1,10 +1,13 @@
 """A linear layer's matrix products, each of which adds its result to what is already there."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ds_attn.nn.fast.adapted_sum import add_term_and_residual
+from ds_attn.nn.fast.kernels import as_rows
 from ds_attn.nn.fast.node import TakeEarlier
 from ds_attn.nn.linear import AdaptableLinear
 
@@ -26,21 +29,16 @@ class Products:
             self.ups.append(own[f"lora_B_{name}"])
             self.columns.append(slice(sum(linear.parts[: parts.start]), sum(linear.parts[: parts.stop])))
         self.parameters = [self.weight, *([] if self.bias is None else [self.bias]), *self.downs, *self.ups]
+        self.is_one_product = len(self.parameters) == 1
 
     def narrow(self, inputs: Tensor) -> Tensor | None:
-        return torch.mm(inputs, self._all_downs().T) if self.downs else None
+        return torch.mm(inputs, self._all_downs.T) if self.downs else None
 
     def kept(self, inputs: Tensor) -> Tensor | None:
         """The inputs, if a parameter's gradient will need them."""
         return inputs if self.weight.requires_grad or self.downs else None
 
-    def forward(self, inputs: Tensor, narrow: Tensor | None, total: Tensor | None = None) -> Tensor:
-        """The layer's output, added to `total` in place if there is one."""
-        if total is not None:
-            if narrow is None and self.bias is None:
-                return total.addmm_(inputs, self.weight.T)
-            # Added to a large residual by itself, a small term would be rounded away every time.
-            return total.add_(self.forward(inputs, narrow))
+    def forward(self, inputs: Tensor, narrow: Tensor | None) -> Tensor:
         if narrow is None:
             return torch.nn.functional.linear(inputs, self.weight, self.bias)
         out = inputs.new_empty((len(inputs), len(self.weight)))
@@ -51,6 +49,22 @@ class Products:
             out[:, columns].addmm_(part, up.T, beta=0, alpha=self.scale)
         out.addmm_(inputs, self.weight.T)
         return out if self.bias is None else out.add_(self.bias)
+
+    def add_to_residual(self, inputs: Tensor, narrow: Tensor | None, residual: Tensor, total: Tensor) -> None:
+        """For a layer of one part. If it `is_one_product`, `total` must be a copy of the residual already."""
+        residual, total = as_rows(residual), as_rows(total.data)
+        if self.is_one_product:
+            total.addmm_(inputs, self.weight.T)
+            return
+        if self.bias is None:
+            torch.mm(inputs, self.weight.T, out=total)
+        else:  # before the residual, against which it might be rounded away
+            torch.addmm(self.bias, inputs, self.weight.T, out=total)
+        if narrow is None:
+            total.add_(residual)
+        else:
+            up = self.ups[0].contiguous() if len(self.ups) == 1 else torch.cat(self.ups, 1)
+            add_term_and_residual(total, residual, narrow, up, self.scale)
 
     def narrow_gradient(self, d_out: Tensor) -> Tensor:
         d_narrow = d_out.new_empty((len(d_out), sum(map(len, self.downs))))
@@ -63,7 +77,7 @@ class Products:
         if not self.downs:
             return torch.mm(d_out, self.weight), None
         d_narrow = self.narrow_gradient(d_out) if d_narrow is None else d_narrow
-        return torch.mm(d_narrow, self._all_downs()).addmm_(d_out, self.weight), d_narrow
+        return torch.mm(d_narrow, self._all_downs).addmm_(d_out, self.weight), d_narrow
 
     def parameter_gradients(
         self, d_out: Tensor, inputs: Any, narrow: Any, d_narrow: Any, take: TakeEarlier
@@ -88,6 +102,7 @@ class Products:
             for columns, part, up in zip(self.columns, self._by_adapter(narrow), self.ups, strict=True)
         ]
 
+    @cached_property
     def _all_downs(self) -> Tensor:
         return self.downs[0] if len(self.downs) == 1 else torch.cat(self.downs)
 

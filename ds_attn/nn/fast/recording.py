@@ -25,6 +25,7 @@ from ds_attn.nn.positions import Positions
 from ds_attn.ops.function import checked_call
 
 Half = tuple[RmsNorm, Attention | Mlp]  # of a block
+_MOST_WAITING = 2**23  # elements of gradients that are not yet added to their sums
 
 
 class Recording:
@@ -52,10 +53,8 @@ class Recording:
                 (self._output,), saved, finish = one.forward(self._output)
                 finish()
                 self._saved.append(saved)
-        self._d_input = self._d_output
         with self._backward.recording(), sums.by_parameter() as totals:
-            for one, saved in zip(reversed(passes), reversed(self._saved), strict=True):
-                self._d_input = _add_gradients(one, saved, self._d_input, totals)
+            self._d_input = _add_gradients(passes, self._saved, self._d_output, totals)
 
     @property
     def is_free(self) -> bool:
@@ -87,12 +86,29 @@ class Recording:
         return WholeAttention(norm, body, self._tables[key][1], core)
 
 
-def _add_gradients(passes: WrittenOut, saved: Any, d_output: Tensor, totals: dict[Tensor, Tensor]) -> Tensor:
-    (d_input,), of_parameters = passes.backward(saved, d_output)
-    pairs = zip(map(totals.get, passes.parameters), of_parameters(totals.get), strict=True)
-    if apart := [(total, found) for total, found in pairs if total is not None and found is not total]:
-        torch._foreach_add_(*zip(*apart, strict=True))
-    return d_input
+def _add_gradients(
+    passes: list[WrittenOut], saved: list[Any], gradient: Tensor, totals: dict[Tensor, Tensor]
+) -> Tensor:
+    """From the output's gradient to the input's."""
+    waiting: dict[Tensor, Tensor] = {}  # by their totals: one layer's are too few to fill the card
+
+    def add_waiting() -> None:
+        if waiting:
+            torch._foreach_add_(list(waiting), list(waiting.values()))
+            waiting.clear()
+
+    for one, kept in zip(reversed(passes), reversed(saved), strict=True):
+        (gradient,), of_parameters = one.backward(kept, gradient)
+        for total, found in zip(map(totals.get, one.parameters), of_parameters(totals.get), strict=True):
+            if total is not None and found is not total:
+                if total in waiting:  # a shared weight, whose two sums would race in one kernel
+                    add_waiting()
+                waiting[total] = found
+        del of_parameters  # it holds the layer's wide gradients
+        if sum(map(Tensor.numel, waiting)) >= _MOST_WAITING:
+            add_waiting()
+    add_waiting()
+    return gradient
 
 
 class _Playing(torch.autograd.Function):
