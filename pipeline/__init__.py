@@ -7,12 +7,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ds_attn.losses.causal_lm import causal_lm_loss
-    from ds_attn.models import Lora, from_config, from_pretrained, load_weights, save_pretrained
-    from ds_attn.pipeline.boundary import keep_grads
-    from ds_attn.pipeline.layers import AttentionLayer, EmbeddingLayer, HeadLayer, MlpLayer, NormLayer
-    from ds_attn.pipeline.module import PipelineModule
-    from ds_attn.pipeline.specs import decoder_specs
+    from ds_attn.losses.causal_lm import causal_lm_loss as causal_lm_loss
+    from ds_attn.models import Lora as Lora
+    from ds_attn.models import from_config as from_config
+    from ds_attn.models import from_pretrained as from_pretrained
+    from ds_attn.models import load_weights as load_weights
+    from ds_attn.models import save_pretrained as save_pretrained
+    from ds_attn.pipeline.boundary import keep_grads as keep_grads
+    from ds_attn.pipeline.layers import AttentionLayer as AttentionLayer
+    from ds_attn.pipeline.layers import EmbeddingLayer as EmbeddingLayer
+    from ds_attn.pipeline.layers import HeadLayer as HeadLayer
+    from ds_attn.pipeline.layers import MlpLayer as MlpLayer
+    from ds_attn.pipeline.layers import NormLayer as NormLayer
+    from ds_attn.pipeline.module import PipelineModule as PipelineModule
+    from ds_attn.pipeline.specs import decoder_specs as decoder_specs
 
 _HOMES = {
     "pipeline.boundary": ["keep_grads"],
@@ -22,22 +30,7 @@ _HOMES = {
     "pipeline.module": ["PipelineModule"],
     "pipeline.specs": ["decoder_specs"],
 }
-__all__ = [
-    "AttentionLayer",
-    "EmbeddingLayer",
-    "HeadLayer",
-    "Lora",
-    "MlpLayer",
-    "NormLayer",
-    "PipelineModule",
-    "causal_lm_loss",
-    "decoder_specs",
-    "from_config",
-    "from_pretrained",
-    "keep_grads",
-    "load_weights",
-    "save_pretrained",
-]
+__all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:

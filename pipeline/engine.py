@@ -106,7 +106,7 @@ class PipelineEngine(StockSteps, StageEngine):
         self._start_together(batches.ran_out)
         if training:
             self.timeline.start_step()
-        for link in self._links.values():
+        for link in self._links.remote.values():
             link.start_step(count)
         batches.weigh(count)
         timeline = self.timeline if training else None

@@ -76,7 +76,7 @@ class Executor:
         in_flight: dict[tuple[int, int], _InFlight] = collections.defaultdict(_InFlight)
         for action in actions:
             methods[action.kind](action, in_flight[action.chunk, action.micro_batch])
-        for link in self.links.values():
+        for link in self.links.remote.values():
             with doing(f"waiting for rank {link.peer} to receive the last parcels of this step"):
                 link.finish_sends()
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup, Work, new_group
+from torch.distributed import ProcessGroup, Work
 
 from ds_attn._deepspeed.communication import COLLECTIVE_TIMEOUT
 from ds_attn.nn.positions import host_copy_of, keep_host_copy
@@ -222,12 +222,6 @@ class LocalLink:
                 keep_host_copy(copy, known)
         self._parcels.append(parcel._replace(tensors=copies))
 
-    def start_step(self, micro_batches: int) -> None:
-        pass
-
-    def finish_sends(self) -> None:
-        pass
-
     def expect(self) -> None:
         pass
 
@@ -253,9 +247,9 @@ class Links(dict[tuple[int, int], Link | LocalLink]):
     ) -> None:
         rank = dist.get_rank()
         own = next(ranks for ranks in pipelines if rank in ranks)
-        self.hosts = (
-            _own_group(pipelines, backend="gloo", timeout=COLLECTIVE_TIMEOUT) if len(own) > 1 else None
-        )  # one rank of each stage
+        self.hosts: ProcessGroup | None = None  # one rank of each stage
+        if len(own) > 1:
+            self.hosts, _ = dist.new_subgroups_by_enumeration(pipelines, COLLECTIVE_TIMEOUT, "gloo")
         ways = [way for pair in itertools.pairwise(range(len(owners))) for way in (pair, pair[::-1])]
         self._outgoing = {(source, target) for source, target in ways if own[owners[source]] == rank}
         # NCCL runs a group's transfers one by one, so each direction between two stages gets its own.
@@ -272,6 +266,7 @@ class Links(dict[tuple[int, int], Link | LocalLink]):
                 groups: Any = self.hosts, cards[owners[source], owners[target]]
                 peer = receiver if rank == sender else sender
                 self[source, target] = Link(peer, groups, number, device, splits[target < source])
+        self.remote = {way: link for way, link in self.items() if isinstance(link, Link)}
 
     def on_any_stage(self, *flags: bool) -> list[bool]:
         """For each flag, whether any stage has it. The hosts wait for each other, but not for their cards."""
@@ -284,7 +279,7 @@ class Links(dict[tuple[int, int], Link | LocalLink]):
 
         NCCL cannot cancel a transfer, so each one that either end has begun is carried out.
         """
-        remote = {way: link for way, link in self.items() if isinstance(link, Link)}
+        remote = self.remote
         if self.on_any_stage(any(link.is_torn for link in remote.values()))[0]:
             raise RuntimeError("an earlier step raised in the middle of a transfer: build a new engine")
         ends = gather_objects({way: link.count for way, link in remote.items()}, self.hosts)
@@ -299,14 +294,9 @@ class Links(dict[tuple[int, int], Link | LocalLink]):
             any_link.drop_all()
 
 
-def _own_group(groups: Sequence[Sequence[int]], **options: Any) -> ProcessGroup | None:
-    made = [(ranks, new_group(list(ranks), **options)) for ranks in groups]
-    return next((group for ranks, group in made if dist.get_rank() in ranks), None)
-
-
 def _connect(pairs: Sequence[Sequence[int]], device: torch.device) -> ProcessGroup | None:
     """Groups from a sender to a receiver. NCCL connects at the first transfer, which blocks both hosts."""
-    group, rank = _own_group(pairs), dist.get_rank()
+    (group, _), rank = dist.new_subgroups_by_enumeration(pairs), dist.get_rank()
     for sender, receiver in pairs:
         if rank in (sender, receiver):
             operation, peer = (dist.isend, receiver) if rank == sender else (dist.irecv, sender)

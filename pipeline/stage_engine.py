@@ -40,7 +40,7 @@ class StageEngine(ExactStageEngine, Engine):
         self._elsewhere = {chunk: set().union(*held.values()) - own for chunk, own in held.items()}
         model.recorder = None
         if (
-            arguments["setup"].section.cuda_graphs
+            arguments["section"].cuda_graphs
             and self.gradients is not None
             and self.sharded_weights is None
             and not model.schedule.splits_backward

@@ -73,7 +73,7 @@ def _chosen(entries: Sequence[Entry], mesh: Mesh) -> dict[Tensor, Entry]:
     def order(entry: Entry) -> tuple[int, ...]:
         return (
             master_fragment(entry.tensor) is None,  # fp32 masters in place of the weights that they round to
-            mesh.stage,  # the stages of a tied weight cut it in different places
+            rank_in(mesh.pipeline),  # the stages of a tied weight cut it in different places
             0 if entry.split else rank_in(mesh.tensor),
             0 if isinstance(entry.tensor, nn.Parameter) else dist.get_rank(),  # replicas' buffers may differ
         )

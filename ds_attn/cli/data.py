@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from ds_attn.train.config import deepspeed_config
     from ds_attn.train.display import Display
 
-    config, model = deepspeed_config(args), inputs.architecture_of(args, inputs.describe_model(args))
+    config, (_, model) = deepspeed_config(args), inputs.read_model(args)
     tokenizer, display = inputs.load_tokenizer(args), Display(enabled=True)
     preparation = data.plan_preparation(args, config, model, tokenizer)
     parts = [part for source in (*preparation.sources, *preparation.held_out) for part in source.parts]

@@ -101,12 +101,12 @@ def run(args: argparse.Namespace) -> int:
 
 def _model_config(args: argparse.Namespace) -> dict[str, Any]:
     from ds_attn.models.files import read_json, read_model_config
-    from ds_attn.train.inputs import describe_model
+    from ds_attn.train.inputs import new_decoder
 
     if bool(args.model) == bool(args.layers or args.hidden_size or args.heads):
         raise ValueError("give either a model, or a new decoder's --layers, --hidden-size and --heads")
     if not args.model:
-        return describe_model(args)
+        return new_decoder(args)
     return read_json(Path(args.model)) if Path(args.model).is_file() else read_model_config(args.model)
 
 

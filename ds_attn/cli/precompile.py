@@ -34,10 +34,9 @@ def kernel_variants(args: argparse.Namespace) -> list[tuple[Any, ...]]:
     from ds_attn.config.auto_values import fill_precision
     from ds_attn.config.deepspeed_json import precision_of
     from ds_attn.config.section import parse_section
-    from ds_attn.models import read_architecture
     from ds_attn.ops.arguments import Arguments
     from ds_attn.train.config import deepspeed_config
-    from ds_attn.train.inputs import describe_model
+    from ds_attn.train.inputs import read_model
 
     config = deepspeed_config(args)
     fill_precision(config, has_bf16=True)
@@ -48,7 +47,7 @@ def kernel_variants(args: argparse.Namespace) -> list[tuple[Any, ...]]:
         )
     section = parse_section(config.get("ds_attn"))
     variants = []
-    for call in read_architecture(describe_model(args), args.ignore_fields or ()).attention_calls(section):
+    for call in read_model(args)[1].attention_calls(section):
         keywords = dict(call.options)
         alibi = keywords.pop("alibi_slopes") is not None
         if keywords.pop("backend") in ("auto", "cuda"):

@@ -12,12 +12,11 @@ from typing import Any
 import hjson
 
 from ds_attn.config.deepspeed_keys import check_keys
-from ds_attn.config.paths import leaves
+from ds_attn.config.paths import MOST_LEVELS, is_too_deep, leaves
 
 DeepSpeedJson = dict[str, Any]
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
-_DEEPEST = 100
 # Hjson reads an unquoted word, and the rest of its line, as a string; any such string counts as true.
 _WORD_AS_STRING = re.compile(r"\s*((?i:true|false)|None|NULL)\s*(?:$|[,;}\]#/])")
 _UNQUOTED_WORD = re.compile(
@@ -29,11 +28,10 @@ def load_config(source: ConfigSource) -> DeepSpeedJson:
     """A checked copy of a config given as a dict, a path, or the launcher's base64 text."""
     try:
         config = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(source)
-        is_too_deep = _depth(config) > _DEEPEST
     except RecursionError:
-        is_too_deep = True
-    if is_too_deep:
-        raise ValueError(f"config: lists and objects are nested more than {_DEEPEST} deep")
+        config = None
+    if config is None or is_too_deep(config):
+        raise ValueError(f"config: lists and objects are nested more than {MOST_LEVELS} deep")
     for path, section, key in leaves(config):
         if isinstance(value := section[key], str) and (word := _WORD_AS_STRING.match(value)):
             raise ValueError(_word_message(path, value, word[1]))
@@ -91,12 +89,6 @@ def _without_duplicates(pairs: Iterable[tuple[str, Any]]) -> DeepSpeedJson:
             raise ValueError(f'the key "{key}" appears twice')
         result[key] = value
     return result
-
-
-def _depth(value: Any) -> int:
-    if not isinstance(value, Mapping | list | tuple):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, Mapping) else value), default=0)
 
 
 def _word_message(path: str, value: str, word: str) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+MOST_LEVELS = 100
+
 
 def value_at(config: Mapping[str, Any], path: str) -> Any:
     """None if the key, or a section on the way to it, is missing."""
@@ -14,6 +16,14 @@ def value_at(config: Mapping[str, Any], path: str) -> Any:
 
 def is_set(config: Mapping[str, Any], path: str) -> bool:
     return value_at(config, path) not in (None, False)
+
+
+def is_too_deep(value: Any, levels: int = MOST_LEVELS) -> bool:
+    """Whether it nests more lists and objects than that."""
+    if not isinstance(value, Mapping | list | tuple):
+        return False
+    items = value.values() if isinstance(value, Mapping) else value
+    return not levels or any(is_too_deep(item, levels - 1) for item in items)
 
 
 def leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, str]]:

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-from ds_attn.data.examples import Text
-
 _PARAGRAPHS_PER_DOCUMENT = 2
 
 
-def builtin_examples() -> Iterator[Text]:
+def builtin_texts() -> Iterator[str]:
     from pydoc_data.topics import topics
 
     # Topics quote each other, and a repeated paragraph would leak into the held-out documents.
@@ -17,7 +15,7 @@ def builtin_examples() -> Iterator[Text]:
         fresh = [text for text in dict.fromkeys(paragraphs) if text not in seen and _is_prose(text)]
         seen.update(fresh)
         for start in range(0, len(fresh), _PARAGRAPHS_PER_DOCUMENT):
-            yield Text("\n".join(fresh[start : start + _PARAGRAPHS_PER_DOCUMENT]))
+            yield "\n".join(fresh[start : start + _PARAGRAPHS_PER_DOCUMENT])
 
 
 def _is_prose(paragraph: str) -> bool:

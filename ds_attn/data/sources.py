@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ds_attn.data.corpus import builtin_examples
+from ds_attn.data.corpus import builtin_texts
 from ds_attn.data.formats import NAME_RULE, is_data_file, read_file
 from ds_attn.data.formats.arrow import ROWS_PER_BATCH, table_records
 from ds_attn.data.formats.record import Reading, Record
@@ -54,7 +54,7 @@ class Source:
 
 
 def builtin_source() -> Source:
-    name, texts = "Python's help texts", [example.text for example in builtin_examples()]
+    name, texts = "Python's help texts", list(builtin_texts())
     records = [(Record(name, {"text": text}, len(text)), 0.0) for text in texts]
     return Source(name, parts=[Part(name, 1, texts, lambda _: iter(records))])
 

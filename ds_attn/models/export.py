@@ -59,9 +59,9 @@ def write_configs_of(decoder: Decoder, folder: Path, dtype: torch.dtype, as_adap
         files.write_json(folder / files.ADAPTER_CONFIG, decoder.adapter_config())
         files.write_generation_config(folder, decoder.generation_config)
     else:
-        files.write_configs(folder, decoder.architecture.config, decoder.generation_config, dtype)
-        if decoder.code is not None:
-            files.copy_code(decoder.code, folder)
+        files.write_configs(
+            folder, decoder.architecture.config, decoder.generation_config, dtype, decoder.code
+        )
 
 
 def save_description(engine: nn.Module, folder: Path) -> None:
@@ -101,8 +101,7 @@ def export_tensors(description_folder: Path, readers: Readers, folder: Path) -> 
         source = files.StoredTensors(files.locate_model(description["source"]))
     all_tensors = itertools.chain(storage.to_files(readers, dtype), storage.untrained(source, dtype))
     write_tensors(folder, files.MODEL_WEIGHTS, all_tensors)
-    files.write_configs(folder, config, generation_config, dtype)
-    files.copy_code(description_folder, folder)
+    files.write_configs(folder, config, generation_config, dtype, code=description_folder)
 
 
 def merge_adapter(adapter_folder: files.Folder, folder: files.Folder, *, allow_pickle: bool = False) -> None:
@@ -121,9 +120,8 @@ def merge_adapter(adapter_folder: files.Folder, folder: files.Folder, *, allow_p
         model_tensors(storage, readers, adapter.lora, dtype), storage.untrained(base.stored, dtype)
     )
     write_tensors(Path(folder), files.MODEL_WEIGHTS, tensors)
-    files.write_configs(Path(folder), base.architecture.config, base.generation_config, dtype)
-    if "auto_map" in base.architecture.config:
-        files.copy_code(files.locate(adapter.base, ["*.py"]), Path(folder))
+    code = files.locate(adapter.base, ["*.py"]) if "auto_map" in base.architecture.config else None
+    files.write_configs(Path(folder), base.architecture.config, base.generation_config, dtype, code)
 
 
 def _as_it_is(config: dict[str, Any]) -> Architecture:

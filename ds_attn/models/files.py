@@ -83,22 +83,23 @@ def write_json(path: Path, contents: dict[str, Any]) -> None:
 
 
 def write_configs(
-    folder: Path, config: dict[str, Any], generation_config: dict[str, Any] | None, dtype: torch.dtype
+    folder: Path,
+    config: dict[str, Any],
+    generation: dict[str, Any] | None,
+    dtype: torch.dtype,
+    code: Path | None,
 ) -> None:
+    """`code` is the folder of a model that Transformers runs only as remote code. Nothing here runs it."""
     kept = {key: value for key, value in config.items() if key != "torch_dtype"}
     write_json(folder / "config.json", kept | {"dtype": dtype_name(dtype)})
-    write_generation_config(folder, generation_config)
+    write_generation_config(folder, generation)
+    for path in code.glob("*.py") if code and code.resolve() != folder.resolve() else ():
+        shutil.copyfile(path, folder / path.name)
 
 
 def write_generation_config(folder: Path, contents: dict[str, Any] | None) -> None:
     if contents is not None:
         write_json(folder / "generation_config.json", contents)
-
-
-def copy_code(source: Path, folder: Path) -> None:
-    """For a model that Transformers runs only as remote code. Nothing here runs it."""
-    for path in source.glob("*.py") if source.resolve() != folder.resolve() else ():
-        shutil.copyfile(path, folder / path.name)
 
 
 def main_dtype(headers: Mapping[str, Tensor]) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""The steps between matrix products: Liger's kernels on a GPU, plain PyTorch elsewhere or without Liger."""
+"""The steps between matrix products: kernels on a GPU, most of them Liger's, and else plain PyTorch."""
 
 import functools
 import importlib
@@ -9,7 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ds_attn.backends.cards import runs_kernels
+
 IGNORED_LABEL = -100
+WIDEST_ROW = 2**15  # our kernels hold a hidden state, or all heads of a token, at once
+_WIDEST_GATE = 2**16  # Liger holds a row in one block
 ACTIVATIONS = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -24,21 +28,18 @@ def load_liger() -> ModuleType | None:
         return importlib.import_module("ds_attn.nn.liger")
     except ImportError as error:
         logging.getLogger("ds_attn").warning(
-            "Norms, rotary, MLP and loss run unfused; install liger-kernel 0.8.7 to fuse them (%s).", error
+            "Rotary, MLP and loss run unfused; install liger-kernel 0.8.7 to fuse them (%s).", error
         )
         return None
 
 
-def _liger_for(tensor: Tensor) -> ModuleType | None:
+def _is_worth_a_kernel(tensor: Tensor) -> bool:
     # Under torch.compile the plain code is fused anyway.
-    if (
-        not tensor.is_cuda
-        or not tensor.numel()
-        or tensor.dtype == torch.float64
-        or torch.compiler.is_compiling()
-    ):
-        return None
-    return load_liger()
+    return not torch.compiler.is_compiling() and tensor.numel() > 0 and tensor.dtype != torch.float64
+
+
+def _liger_for(tensor: Tensor) -> ModuleType | None:
+    return load_liger() if tensor.is_cuda and _is_worth_a_kernel(tensor) else None
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
@@ -46,9 +47,12 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
-    """Round where Llama does, or with `zero_centered` (a gain of 1 + weight) where Gemma does."""
-    if (liger := _liger_for(hidden)) and hidden.shape[-1] <= liger.WIDEST_ROW:
-        return liger.rms_norm(hidden, weight, eps, zero_centered)
+    """With `zero_centered` the gain is 1 + weight. The plain code rounds where Llama or Gemma does."""
+    fits = weight.shape == hidden.shape[-1:] and len(weight) <= WIDEST_ROW
+    if fits and _is_worth_a_kernel(hidden) and runs_kernels(hidden):
+        from ds_attn.nn.fast.norm import Norm  # it needs Triton
+
+        return Norm.apply(hidden.contiguous(), weight.contiguous(), eps, float(zero_centered))
     wide = hidden.to(at_least_float32(hidden.dtype))
     normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
     if zero_centered:
@@ -58,11 +62,8 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float, zero_centered: bool) ->
 
 def gated(gate_and_up: Tensor, activation: str) -> Tensor:
     """`activation(gate) * up`, from the two halves of the last axis."""
-    if (
-        activation == "silu"
-        and (liger := _liger_for(gate_and_up))
-        and gate_and_up.shape[-1] <= 2 * liger.WIDEST_ROW
-    ):
+    fits = activation == "silu" and gate_and_up.shape[-1] <= 2 * _WIDEST_GATE
+    if fits and (liger := _liger_for(gate_and_up)):
         return liger.swiglu(gate_and_up)
     gate, up = gate_and_up.chunk(2, dim=-1)
     return ACTIVATIONS[activation](gate) * up  # type: ignore[operator]

@@ -1,23 +1,16 @@
 """Our calls into liger-kernel. Only `fused` imports this, once it meets a GPU tensor.
 
-Three kernels are launched directly. Liger's wrappers for the loss wait for the device on every call, and
-that for the norm's backward pass leaves most of the GPU idle.
+The loss's two kernels are launched directly, since Liger's wrappers wait for the device on every call.
 """
-
-from typing import Any
 
 import torch
 import triton
 from liger_kernel.ops.cross_entropy import liger_cross_entropy_kernel
-from liger_kernel.ops.rms_norm import LigerRMSNormFunction, _rms_norm_backward_kernel, rms_norm_forward
 from liger_kernel.ops.rope import LigerStridedRopeFunction
 from liger_kernel.ops.swiglu import LigerFusedGateUpSiLUMulFunction
-from liger_kernel.ops.utils import element_mul_kernel, torch_to_triton_dtype
+from liger_kernel.ops.utils import element_mul_kernel
 from torch import Tensor
 
-WIDEST_ROW = 65536  # the norm and SwiGLU hold a row in one block
-_NARROW_ROW = 256  # up to here Liger's norm has a kernel that takes many rows at once
-_NORM_PROGRAMS = 512  # each walks its rows one by one, so a multiprocessor needs several
 _UNUSED_CROSS_ENTROPY_OPTIONS = {
     **dict.fromkeys(["weight_ptr", "z_loss_ptr", "token_accuracy_ptr", "predicted_tokens_ptr"]),
     **dict.fromkeys(["token_accuracy_stride", "predicted_tokens_stride"], 0),
@@ -26,55 +19,6 @@ _UNUSED_CROSS_ENTROPY_OPTIONS = {
     **dict.fromkeys(["RETURN_Z_LOSS", "RETURN_TOKEN_ACCURACY", "RETURN_PREDICTED_TOKENS"], False),
     "HAS_WEIGHT": False,
 }
-
-
-def rms_norm(hidden: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
-    offset, casting = (1.0, "gemma") if zero_centered else (0.0, "llama")
-    if hidden.shape[-1] > _NARROW_ROW:
-        return _WideRmsNorm.apply(hidden.contiguous(), weight, eps, offset, casting)
-    in_place = False  # the incoming gradient may be the residual branch's too
-    return LigerRMSNormFunction.apply(hidden, weight, eps, offset, casting, in_place, None)
-
-
-class _WideRmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float, offset: float, casting: str) -> Tensor:
-        normed, _, inverse_rms, block, warps, mode = rms_norm_forward(
-            hidden, weight, eps, offset, casting, None
-        )
-        ctx.options = {"offset": offset, "casting_mode": mode, "BLOCK_SIZE": block, "num_warps": warps}
-        ctx.save_for_backward(hidden, weight, inverse_rms)
-        return normed
-
-    @staticmethod
-    def backward(ctx: Any, d_normed: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, inverse_rms = ctx.saved_tensors
-        rows, columns = len(inverse_rms), hidden.shape[-1]
-        rows_per_program = triton.cdiv(rows, _NORM_PROGRAMS)
-        programs = triton.cdiv(rows, rows_per_program)
-        d_hidden = hidden.new_empty(hidden.shape)
-        d_weights = (
-            weight.new_empty(programs, columns, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        )
-        with torch.cuda.device_of(hidden):
-            _rms_norm_backward_kernel[(programs,)](
-                dY_ptr=d_normed.contiguous(),
-                dX_ptr=d_hidden,
-                X_ptr=hidden.contiguous(),
-                X_dtype=torch_to_triton_dtype[hidden.dtype],
-                W_ptr=weight,
-                RSTD_ptr=inverse_rms,
-                dW_ptr=d_weights,
-                n_rows=rows,
-                n_cols=columns,
-                rows_per_program=rows_per_program,
-                elementwise_affine=True,
-                COMPUTE_DW=d_weights is not None,
-                **dict.fromkeys(["dY_row_stride", "dX_row_stride", "X_row_stride", "dW_row_stride"], columns),
-                **dict.fromkeys(["W_row_stride", "RSTD_row_stride"], 1),
-                **ctx.options,
-            )
-        return d_hidden, None if d_weights is None else d_weights.sum(0).to(weight.dtype), None, None, None
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:

@@ -21,14 +21,6 @@ class Mesh:
     context: ProcessGroup | None = None  # those with the same place in each `ulysses`, which trade keys
 
     @property
-    def stage(self) -> int:
-        return rank_in(self.pipeline)
-
-    @property
-    def stages(self) -> int:
-        return size_of(self.pipeline)
-
-    @property
     def replica(self) -> int:
         return rank_in(self.data) // size_of(self.sequence)
 

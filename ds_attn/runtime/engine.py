@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,14 +24,6 @@ from ds_attn.runtime.checkpointing import CheckpointSettings
 from ds_attn.runtime.frozen_rows import are_any_rows_frozen
 
 
-@dataclass(frozen=True)
-class Setup:
-    """What `initialize` has worked out for the engine."""
-
-    mesh: Mesh
-    section: Section
-
-
 class Engine(ExactEngine):
     """What `ds_attn.initialize` returns for a model without pipeline stages.
 
@@ -41,14 +32,12 @@ class Engine(ExactEngine):
     `ds_attn.add_loss` in the last forward pass.
     """
 
-    def __init__(self, *, setup: Setup, **arguments: Any) -> None:
+    def __init__(self, *, mesh: Mesh, section: Section, **arguments: Any) -> None:
         # First, because DeepSpeed's constructor calls the overrides below.
-        self.mesh = setup.mesh
-        self.replica_rank = setup.mesh.replica
-        self.replica_count = setup.mesh.replicas
-        section = arguments["config"].get("activation_checkpointing", {})
-        self._checkpointing = CheckpointSettings(section, setup.mesh.tensor, setup.section.keep_attention)
-        self._portable = PortableCheckpoints(setup.mesh, setup.section)
+        self.mesh, self.replica_rank, self.replica_count = mesh, mesh.replica, mesh.replicas
+        storage = arguments["config"].get("activation_checkpointing", {})
+        self._checkpointing = CheckpointSettings(storage, mesh.tensor, section.keep_attention)
+        self._portable = PortableCheckpoints(mesh, section)
         super().__init__(**arguments)
         self.added_loss = torch.zeros((), device=self.device)
         self._checkpointing.become_default()

@@ -33,7 +33,7 @@ from ds_attn.parallel.collectives import gather_objects, size_of
 from ds_attn.parallel.mesh import Mesh
 from ds_attn.pipeline.adoption import adopt_module
 from ds_attn.pipeline.engine import PipelineEngine
-from ds_attn.runtime.engine import Engine, Setup
+from ds_attn.runtime.engine import Engine
 from ds_attn.runtime.layers import (
     check_section_has_readers,
     check_something_is_split,
@@ -89,7 +89,7 @@ def initialize(
     _fit_to_ranks(settings, model, mesh)
 
     engine, *rest = initialize_with(
-        functools.partial(engine_class, setup=Setup(mesh, section)),
+        functools.partial(engine_class, mesh=mesh, section=section),
         model,
         args=_without_config(args),
         optimizer=optimizer,

@@ -25,15 +25,21 @@ def paths_read(args: Namespace) -> list[Path]:
     return [Path(name) for name in named if name]
 
 
-def describe_model(args: Namespace) -> dict[str, Any]:
+def read_model(args: Namespace) -> tuple[dict[str, Any], Architecture]:
     """The model's `config.json`, checked before any time is spent on the data."""
     if args.model:
         require("transformers", "--model")
-        with as_usage_errors("--model: "):
-            config = read_model_config(args.model)
-        architecture = architecture_of(args, config)
-        # A file may omit these, or nest them.
-        return config | {"vocab_size": architecture.vocab_size, "hidden_size": architecture.hidden_size}
+    with as_usage_errors("--model: " if args.model else ""):
+        config = read_model_config(args.model) if args.model else new_decoder(args)
+        architecture = read_architecture(config, args.ignore_fields or ())
+    # A file may omit these, or nest them.
+    return config | {
+        "vocab_size": architecture.vocab_size,
+        "hidden_size": architecture.hidden_size,
+    }, architecture
+
+
+def new_decoder(args: Namespace) -> dict[str, Any]:
     hidden_size = args.hidden_size or 128
     heads = args.heads or max(hidden_size // _HEAD_SIZE, 1)
     if hidden_size % (2 * heads):
@@ -50,11 +56,6 @@ def describe_model(args: Namespace) -> dict[str, Any]:
         "bos_token_id": None,
         "eos_token_id": 0,
     }
-
-
-def architecture_of(args: Namespace, model: dict[str, Any]) -> Architecture:
-    with as_usage_errors("--model: "):
-        return read_architecture(model, args.ignore_fields or ())
 
 
 def load_tokenizer(args: Namespace, today: datetime.date | None = None) -> Tokenizer:

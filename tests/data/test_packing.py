@@ -6,7 +6,7 @@ import pytest
 
 from ds_attn.data import packing
 from ds_attn.data.batches import Batch, BatchShape, in_steps, training_order
-from ds_attn.data.corpus import builtin_examples
+from ds_attn.data.corpus import builtin_texts
 from ds_attn.data.packed import PackedData
 from ds_attn.errors import UsageError
 from tests.data.samples import encoder_of, preparation_of, quiet, write_rows
@@ -55,7 +55,7 @@ def test_an_answer_is_cut_and_a_prompt_that_fills_the_row_is_dropped(tmp_path):
 
 
 def test_the_builtin_corpus_is_english_that_packs_tightly(tmp_path):
-    documents = [example.text for example in builtin_examples()]
+    documents = list(builtin_texts())
     assert Counter(" ".join(documents).split()).most_common(1)[0][0] == "the"
     data = pack(tmp_path, documents, 256, share=0.05).summary
     assert data.train.tokens > 150_000

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from ds_attn.data import long_text
-from ds_attn.data.corpus import builtin_examples
+from ds_attn.data.corpus import builtin_texts
 from ds_attn.data.tokens import ByteTokenizer, PretrainedTokenizer
 from ds_attn.errors import UsageError
 from tests.data.samples import CHATML, MARKERS, encode, shown, tokenizer_of, write_tokenizer
@@ -46,7 +46,7 @@ def test_a_text_has_the_same_tokens_in_windows_and_in_sections(monkeypatch, habi
     monkeypatch.setattr(long_text, "WINDOW", 400)
     monkeypatch.setattr(long_text, "_MARGIN", 70)
     tokenizer, draws = tokenizer_of(CHATML, **habits), random.Random(0)
-    prose = [example.text[:200] for example in builtin_examples()][:30]
+    prose = [text[:200] for text in builtin_texts()][:30]
     stuff = [*prose, *MARKERS * 4, "0" * 1001, "a" * 999, " " * 500, "😀" * 300, "\n"]
     for _ in range(10):
         text = "".join(draws.choices(stuff, k=25))

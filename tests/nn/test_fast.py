@@ -151,6 +151,18 @@ def test_a_small_term_is_not_rounded_away_against_a_large_residual(small):
     assert float(got @ want / (want @ want)) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("rank", [1, 16, 40])
+def test_an_adapter_of_any_rank_is_added_with_the_residual(rank):
+    from ds_attn.nn.fast.adapted_sum import add_term_and_residual
+
+    torch.manual_seed(0)
+    shapes = (37, 150), (37, 150), (37, rank), (150, rank)
+    total, residual, narrow, up = (torch.randn(shape, device=DEVICE) for shape in shapes)
+    want = total + residual + 0.5 * narrow @ up.T
+    add_term_and_residual(total, residual, narrow, up, 0.5)
+    torch.testing.assert_close(total, want)
+
+
 class NarrowRotary(Rotary):
     def frequencies(self, head_dim, length, device):
         return super().frequencies(head_dim // 3, length, device)

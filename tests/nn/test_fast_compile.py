@@ -7,6 +7,7 @@ import torch
 
 from ds_attn.nn.fast import HIGHEST_GATE_RANK
 from ds_attn.nn.fast.adapted_gate import AdaptedGate
+from ds_attn.nn.fast.adapted_sum import add_term_and_residual
 from tests.backends.triton.offline import SHARED_BYTES, compiling_for
 
 
@@ -17,11 +18,13 @@ def shared_bytes(card):
             matrices = [torch.empty(shape, dtype=dtype) for shape in [(width, rank)] * 2 + [(rank, width)]]
             gate = AdaptedGate(matrices, 2.0, "silu")
             given = [torch.empty(tokens, size, dtype=dtype) for size in (2 * width, 2 * rank)]
-            gate.backward(*given, *gate.forward(*given))
+            gated, narrow = gate.forward(*given)
+            gate.backward(*given, gated, narrow)
+            add_term_and_residual(gated, gated, narrow, matrices[0], 2.0)
     return [kernel.metadata.shared for kernel in kernels]
 
 
-def test_the_adapted_gate_fits_at_its_highest_rank(monkeypatch, tmp_path):
+def test_the_adapters_kernels_fit_at_the_gate_s_highest_rank(monkeypatch, tmp_path):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

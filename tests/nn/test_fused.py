@@ -1,4 +1,4 @@
-"""Liger's kernels against the plain code: on the GPU, and through Triton's interpreter without one."""
+"""The plain path's kernels against PyTorch: on the GPU, and through Triton's interpreter without one."""
 
 import os
 
@@ -45,7 +45,7 @@ def test_fused_kernels_are_as_accurate_as_the_plain_code(monkeypatch, options, d
     assert fused.load_liger() is not None
     monkeypatch.setattr(fast, "runs_kernels", lambda hidden: False)
     got = gradients(options, dtype, "cuda", 64)
-    monkeypatch.setattr(fused, "load_liger", lambda: None)
+    monkeypatch.setattr(fused, "_is_worth_a_kernel", lambda tensor: False)
     plain, want = gradients(options, dtype, "cuda", 64), gradients(options, torch.float32, "cuda", 64)
     assert update_error(got, want) <= 2 * update_error(plain, want)
 
@@ -75,14 +75,13 @@ def test_layers_and_loss_never_wait_for_the_device():
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
-def test_fused_kernels_give_the_plain_gradients_in_the_interpreter(monkeypatch):
-    import triton.language as tl
-    from liger_kernel.ops import rms_norm
+@pytest.mark.parametrize("options", [LLAMA, GEMMA | {"logit_softcap": None}], ids=["llama", "gemma"])
+def test_fused_kernels_give_the_plain_gradients_in_the_interpreter(monkeypatch, options):
     from triton.runtime import interpreter
 
-    want = gradients(LLAMA, torch.float32, "cpu", 6)
+    want = gradients(options, torch.float32, "cpu", 6)
     monkeypatch.setattr(fused, "_liger_for", lambda tensor: fused.load_liger())
-    monkeypatch.setattr(rms_norm, "rsqrt", lambda x: tl.rsqrt(x))  # the interpreter has no libdevice
+    monkeypatch.setattr(fused, "runs_kernels", lambda tensor: True)
     patch_tensor = interpreter._patch_lang_tensor
 
     def with_loop_bounds(tensor, scope):  # its own way to read one fails under recent NumPy
@@ -90,4 +89,4 @@ def test_fused_kernels_give_the_plain_gradients_in_the_interpreter(monkeypatch):
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", with_loop_bounds)
-    assert update_error(gradients(LLAMA, torch.float32, "cpu", 6), want) <= 1e-5
+    assert update_error(gradients(options, torch.float32, "cpu", 6), want) <= 1e-5

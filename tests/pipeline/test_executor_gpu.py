@@ -13,7 +13,7 @@ from torch import nn
 
 import ds_attn
 from ds_attn.parallel.collectives import gather_objects
-from ds_attn.pipeline import AttentionLayer, MlpLayer, links
+from ds_attn.pipeline import AttentionLayer, MlpLayer
 from ds_attn.pipeline.split_backward import SplitBackward
 from tests.decoder_runs import DECODER, decoder, documents
 from tests.own_layers import TIED, Block, model_of
@@ -59,7 +59,6 @@ def waits_for_the_card(engine, run, count):
 
 def check_cases(runs):
     reuse_communicators()
-    links.new_group = dist.new_group
     start = time.monotonic()
     for run in runs:
         engine = started(run)

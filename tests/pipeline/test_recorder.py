@@ -63,6 +63,22 @@ def test_outputs_and_accumulated_gradients_are_the_plain_path_s(kind, tile_token
     assert [one.grad.data_ptr() for one in recording.sums.parameters] == recording.sums._addresses
 
 
+@pytest.mark.parametrize("most_waiting", [1, 10**6])
+def test_a_weight_that_two_layers_share_gets_both_gradients(monkeypatch, most_waiting):
+    def with_one_norm():
+        layers = block("llama")
+        layers[1].norm.weight = layers[0].norm.weight
+        return layers
+
+    monkeypatch.setattr("ds_attn.nn.fast.recording._MOST_WAITING", most_waiting)
+    with path(False):
+        want = gradients(with_one_norm())
+    with path(True):
+        stage = warm_stage(layers := with_one_norm())
+        assert update_error(gradients(layers, run=stage), want) < 1e-5
+    assert not stage.usual.called
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("length", [100, 1501])  # dK and dV are whole, or summed from parts
 def test_the_cuda_backend_writes_the_same_bits_into_a_recording(length):

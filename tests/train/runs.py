@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTraine
 
 import ds_attn.pipeline.engine
 import ds_attn.startup.initialize  # noqa: F401
-from ds_attn.data.corpus import builtin_examples
+from ds_attn.data.corpus import builtin_texts
 from ds_attn.data.tokens import ByteTokenizer
 from ds_attn.errors import UsageError
 from ds_attn.train import arguments
@@ -61,7 +61,7 @@ def _train(args, fault):
 
 
 def write_data(path, documents=40, characters=60):
-    texts = [example.text[:characters] for example in builtin_examples()][:documents]
+    texts = [text[:characters] for text in builtin_texts()][:documents]
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
 

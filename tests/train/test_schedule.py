@@ -2,7 +2,7 @@
 
 import pytest
 
-from ds_attn.train.inputs import architecture_of, describe_model
+from ds_attn.train.inputs import read_model
 from ds_attn.train.schedule import settle_schedule
 from tests.train.runs import TINY, metric, parse, train_on, write_data
 
@@ -18,7 +18,7 @@ def settled(saved=None, stages=2, zero=1, interval=0, shares_a_card=False, **sec
         "ds_attn": {"schedule": "auto"} | section,
     }
     args = parse("--layers", 8)
-    settle_schedule(config, architecture_of(args, describe_model(args)), saved, shares_a_card)
+    settle_schedule(config, read_model(args)[1], saved, shares_a_card)
     return config["ds_attn"]["schedule"], config["ds_attn"].get("boundaries")
 
 

@@ -77,14 +77,14 @@ def test_a_flag_that_would_be_ignored_is_refused(flags, message):
 
 
 def test_the_default_model_has_heads_of_64():
-    model = inputs.describe_model(parse())
+    model, _ = inputs.read_model(parse())
     assert model["hidden_size"] == 64 * model["num_attention_heads"]
 
 
 def test_an_unsupported_model_is_named_before_the_data_is_read(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_embd": 8}')
     with pytest.raises(UsageError, match=r"--model: .*gpt2"):
-        inputs.describe_model(parse("--model", tmp_path))
+        inputs.read_model(parse("--model", tmp_path))
 
 
 def test_a_missing_extra_gives_the_line_that_installs_it(monkeypatch):

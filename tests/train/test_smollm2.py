@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ds_attn.data.corpus import builtin_examples
+from ds_attn.data.corpus import builtin_texts
 from tests.train.runs import metric, texts_of, train_on, transformers_loss, write_data
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
@@ -38,5 +38,5 @@ def test_fine_tuning_starts_at_transformers_loss_lowers_it_and_generates(tmp_pat
     assert losses[5] == pytest.approx(transformers_loss(tuned, tokenizer, texts_of(held_out)), rel=1e-5)
     tokens = tuned.generate(**tokenizer("A function is", return_tensors="pt"), max_new_tokens=12)
     words = set(re.findall(r"\w+", tokenizer.decode(tokens[0, -12:])))
-    english = set(re.findall(r"\w+", " ".join(example.text for example in builtin_examples())))
+    english = set(re.findall(r"\w+", " ".join(builtin_texts())))
     assert len(words & english) >= 6, words

@@ -7,12 +7,11 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from ds_attn.config.paths import MOST_LEVELS, is_too_deep
 from ds_attn.data.formats.record import (
     MOST_CHARACTERS,
-    MOST_LEVELS,
     Reading,
     Record,
-    check_nesting,
     column_key,
     parse_json,
     too_deep,
@@ -170,7 +169,8 @@ def _values_in_text(file: TextFile, text: str) -> Iterator[_Value]:
         except json.JSONDecodeError as error:
             reason = error.msg.removesuffix(" at") + f" on line {error.lineno}" * (error.lineno != line)
             raise UsageError(f"{place}: this row is not valid JSON ({reason})") from None
-        check_nesting(value, place)
+        if is_too_deep(value):
+            raise too_deep(place)
         yield line, value, end - found.start()
     if text.lstrip().startswith("[") and "]" not in text[end:]:
         raise UsageError(f"{file.path}, line 1: this array is never closed; is the file whole?")

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ds_attn.config.paths import MOST_LEVELS, is_too_deep
 from ds_attn.errors import UsageError
 
 MOST_CHARACTERS = 1 << 27
-MOST_LEVELS = 100
 
 
 class Record(NamedTuple):
@@ -46,16 +46,6 @@ def parse_json(text: str, place: str) -> Any:
         value = json.loads(text)
     except RecursionError:
         raise too_deep(place) from None
-    if len(text) > 2 * MOST_LEVELS and text.count("[") + text.count("{") > MOST_LEVELS:
-        check_nesting(value, place)
+    if len(text) > 2 * MOST_LEVELS and text.count("[") + text.count("{") > MOST_LEVELS and is_too_deep(value):
+        raise too_deep(place)
     return value
-
-
-def check_nesting(value: Any, place: str) -> None:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MOST_LEVELS):
-        contents = (outer.values() if isinstance(outer, dict) else outer for outer in level)
-        level = [item for items in contents for item in items if isinstance(item, dict | list)]
-        if not level:
-            return
-    raise too_deep(place)

@@ -12,6 +12,7 @@ from torch.nn.modules import module as torch_module
 from ds_attn._deepspeed.parameters import is_sharded
 from ds_attn.backends.cards import runs_kernels
 from ds_attn.nn.attention import Attention
+from ds_attn.nn.fused import WIDEST_ROW
 from ds_attn.nn.linear import ColumnLinear, RowLinear
 from ds_attn.nn.mlp import Mlp
 from ds_attn.nn.norm import RmsNorm
@@ -19,7 +20,6 @@ from ds_attn.nn.norm import RmsNorm
 HIGHEST_GATE_RANK = 32  # of adapters in the gate's kernels: above it their sums no longer fit in registers
 _KNOWN = (Attention, Mlp, ColumnLinear, RowLinear, RmsNorm)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_WIDEST_ROW = 2**15  # a kernel holds a hidden state, or all heads of a token, at once
 
 
 def serves(hidden: Tensor, norm: nn.Module, body: nn.Module) -> bool:
@@ -68,6 +68,6 @@ def _are_as_built(modules: list[nn.Module | None], dtype: torch.dtype) -> bool:
 
 
 def _fits_kernels(hidden: Tensor, norm: nn.Module, body: nn.Module) -> bool:
-    if norm.weight.shape != hidden.shape[2:] or hidden.shape[2] > _WIDEST_ROW:
+    if norm.weight.shape != hidden.shape[2:] or hidden.shape[2] > WIDEST_ROW:
         return False
-    return not isinstance(body, Attention) or body.num_heads * body.head_dim <= _WIDEST_ROW
+    return not isinstance(body, Attention) or body.num_heads * body.head_dim <= WIDEST_ROW

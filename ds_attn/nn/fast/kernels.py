@@ -73,7 +73,7 @@ def _norm_backward(  # type: ignore[no-untyped-def]
         at, inside = _tile((program * STEPS + step) * ROWS, rows, WIDTH, ROWS, COLUMNS)
         x = tl.load(hidden + at, inside, 0.0).to(tl.float32)
         dy = tl.load(d_normed + at, inside, 0.0).to(tl.float32)
-        passed = tl.load(d_residual + at, inside, 0.0).to(tl.float32)
+        passed = 0.0 if d_residual is None else tl.load(d_residual + at, inside, 0.0).to(tl.float32)
         inverse = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None]
         unit, d_unit = tl.where(inside, x * inverse, 0.0), dy * gain
         along = (tl.sum(d_unit * unit, 1) / WIDTH)[:, None]
@@ -94,7 +94,7 @@ def norm(hidden: Tensor, weight: Tensor, eps: float, offset: float, copy: Tensor
 
 
 def norm_backward(
-    hidden: Tensor, weight: Tensor, eps: float, offset: float, d_normed: Tensor, d_residual: Tensor
+    hidden: Tensor, weight: Tensor, eps: float, offset: float, d_normed: Tensor, d_residual: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The gradient of `hidden` plus `d_residual`, and that of a weight that trains."""
     rows, width, tile_rows, columns = _tiling(hidden)

@@ -90,7 +90,7 @@ def _add_gradients(
     passes: list[WrittenOut], saved: list[Any], gradient: Tensor, totals: dict[Tensor, Tensor]
 ) -> Tensor:
     """From the output's gradient to the input's."""
-    waiting: dict[Tensor, Tensor] = {}  # by their totals: one layer's are too few to fill the card
+    waiting: dict[Tensor, Any] = {}  # by their totals: one layer's are too few to fill the card
 
     def add_waiting() -> None:
         if waiting:
