@@ -13,7 +13,6 @@ from ds_attn.nn.fast.launch import Kernel
 
 _TILE = 4096  # elements that a program holds at once, unless a row is longer
 SUMMING_PROGRAMS = 512  # each writes its own term of a weight's gradient, so more cost memory traffic
-_LINE_BYTES = 128  # of the cache
 _GATE_ROWS, _GATE_COLUMNS = 4, 512
 
 
@@ -41,10 +40,7 @@ def add_up(terms: Tensor, dtype: torch.dtype) -> Tensor:
     rows, *shape = terms.shape
     total, tile_rows = terms.new_empty(shape, dtype=dtype), power_of_two(rows)
     width, columns = total.numel(), max(_TILE // tile_rows, 1)
-    if width >= SUMMING_PROGRAMS * (whole_line := _LINE_BYTES // terms.itemsize):  # still enough programs
-        columns = max(columns, whole_line)
-    warps = 4 if tile_rows * columns <= _TILE else 8
-    _add_up.launch(-(-width // columns), (terms, total), rows, width, tile_rows, columns, warps=warps)
+    _add_up.launch(-(-width // columns), (terms, total), rows, width, tile_rows, columns)
     return total
 
 
