@@ -29,7 +29,7 @@ def memory_of_stages(setting: Setting) -> list[Memory]:
         own = {chunk: layers for chunk, layers in enumerate(chunks) if owners[chunk] == stage}
         state = _state(setting, [layer for layers in own.values() for layer in layers])
         activations = {chunk: _activations(setting, layers) for chunk, layers in own.items()}
-        in_passes = max(_at(moment, activations, state.in_backward) for moment in moments)
+        in_passes = max(_at(moment, activations, state) for moment in moments)
         on_host = max(
             sum(held.micro_batches * activations[chunk].on_host for chunk, held in moment.held)
             for moment in moments
@@ -47,6 +47,7 @@ class _State(NamedTuple):
     in_update: float
     on_host: float
     in_backward: float = 0  # more than `in_passes`, once the logits are gone
+    from_first_bucket: float = 0  # more again, once ZeRO has reduced one in this pass
 
 
 def _state(setting: Setting, layers: Sequence[Footprint]) -> _State:
@@ -76,9 +77,8 @@ def _state(setting: Setting, layers: Sequence[Footprint]) -> _State:
         return _State(always, in_passes, bucket + (_HALF + _FLOAT) * tied, on_host, in_backward)
     if setting.zero == 2:
         # ZeRO-2 has each pass's share of the gradients beside their sum.
-        return _State(
-            always, in_passes + _HALF * share, (_HALF + _FLOAT) * share, on_host, bucket + _HALF * share
-        )
+        own = _HALF * share
+        return _State(always, in_passes + own, (_HALF + _FLOAT) * share, on_host, bucket, own)
     whole_layers = setting.work.model.layers_per_block == 1  # Transformers' are gathered as one
     sizes = (layer.elements() for layer in layers) if whole_layers else (size for size, _ in tensors.values())
     in_passes += _HALF * (2 * max(sizes, default=0) + PREFETCHED)  # a gather fills a buffer beside the weight
@@ -97,6 +97,7 @@ class _Activations:
     scratch: float = 0  # at the start of the backward pass
     last_scratch: float = 0  # at its end, when nothing saved is left
     gradients: float = 0  # whole ones, for all micro-batches
+    freed_by_first_bucket: float = 0  # of what is saved
 
 
 def _activations(setting: Setting, layers: Sequence[Footprint]) -> _Activations:
@@ -138,13 +139,13 @@ def _activations(setting: Setting, layers: Sequence[Footprint]) -> _Activations:
         found.saved += saved
         found.deferred += value * layer.deferred
         found.scratch = max(found.scratch, scratch + hidden * setting.recompute.uses_host)
-    if setting.zero == 1:
-        trained = {name: size for layer in layers for name, (size, trains) in layer.tensors.items() if trains}
-        found.gradients = _HALF * sum(trained.values())
+    trained = {name: size for layer in layers for name, (size, trains) in layer.tensors.items() if trains}
+    found.gradients = _HALF * sum(trained.values()) * (setting.zero == 1)
+    found.freed_by_first_bucket = found.saved * _BUCKET / max(sum(trained.values()), _BUCKET)
     return found
 
 
-def _at(moment: Moment, chunks: dict[int, _Activations], in_backward: float) -> float:
+def _at(moment: Moment, chunks: dict[int, _Activations], state: _State) -> float:
     """The peak within one backward pass or one half, or in the forward pass before."""
     held = sum(
         own.micro_batches * chunks[chunk].saved
@@ -154,7 +155,9 @@ def _at(moment: Moment, chunks: dict[int, _Activations], in_backward: float) -> 
     )
     chunk, own = chunks[moment.chunk], dict(moment.held)[moment.chunk]
     if moment.kind is Kind.INPUT_PASS:
-        return held + max(chunk.logits, in_backward + chunk.deferred + chunk.scratch)
+        return held + max(chunk.logits, state.in_backward + chunk.deferred + chunk.scratch)
     new_gradients = 0 if own.has_gradients else chunk.gradients
     at_end = new_gradients - chunk.saved + max(chunk.scratch, chunk.last_scratch)
-    return held + max(chunk.logits * (moment.kind is Kind.BACKWARD), in_backward + max(chunk.scratch, at_end))
+    later = state.from_first_bucket + max(chunk.scratch - chunk.freed_by_first_bucket, at_end)
+    in_backward = state.in_backward + max(chunk.scratch, later)
+    return held + max(chunk.logits * (moment.kind is Kind.BACKWARD), in_backward)
