@@ -251,16 +251,16 @@ class ExactEngine(DeepSpeedEngine):
         shared, of_experts = super()._get_gradients_for_reduction()
         return shared + outside, of_experts
 
-    def clip_fp32_gradients(self) -> None:
+    def clip_fp32_gradients(self) -> Any:
         if self.gradients is None:
-            super().clip_fp32_gradients()
-            return
+            return super().clip_fp32_gradients()
         self._global_grad_norm = self.gradients.settle()
         if self.gradient_clipping() > 0:
             factor = optimizers.clipping_factor(self._global_grad_norm, self.gradient_clipping())
             for parameter in self.gradients.trained():
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)
+        return self._global_grad_norm  # newer versions store what this returns
 
     def around_update(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-TESTED_VERSIONS = ("0.19.8", "0.20.3")
+TESTED_VERSIONS = ("0.19.8", "0.20.3", "0.20.4")
 
 
 def warn_if_untested(version: str) -> None:
     if version.partition("+")[0] not in TESTED_VERSIONS:
         warnings.warn(
-            f"ds_attn relies on DeepSpeed's internals and was tested with {' and '.join(TESTED_VERSIONS)}, "
+            f"ds_attn relies on DeepSpeed's internals and was tested with {', '.join(TESTED_VERSIONS)}, "
             f"not with {version}. Run its tests, or `pip install deepspeed=={TESTED_VERSIONS[-1]}`.",
             stacklevel=3,
         )

@@ -121,7 +121,7 @@ def test_each_private_method_that_nothing_of_ours_calls_overrides_one_of_deepspe
 
 
 def test_an_untested_version_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"tested with 0\.19\.8 .*not with 0\.99\.0"):
+    with pytest.warns(UserWarning, match=r"tested with 0\.19\.8, .*not with 0\.99\.0"):
         warn_if_untested("0.99.0")
     with warnings.catch_warnings(action="error"):
         warn_if_untested(f"{TESTED_VERSIONS[0]}+local")

@@ -37,8 +37,8 @@ METHODS = {
         is_compiled is_deepcompile_active is_deepcompile_enabled is_first_weights_partition_group
         is_iterable_style_dataset is_map_style_dataset is_sanity_checks_enabled load_universal_checkpoint
         log_level loss_scale managed_gradient_accumulation memory_breakdown optimizer_legacy_fusion
-        optimizer_name optimizer_params postscale_gradients random_ltd_config random_ltd_enabled
-        scheduler_name scheduler_params steps_per_print super_offload swap_tensor_config
+        optimizer_name optimizer_params postscale_gradients quantized_format_enabled random_ltd_config
+        random_ltd_enabled scheduler_name scheduler_params steps_per_print super_offload swap_tensor_config
         tensor_parallel_config torch_autocast_dtype torch_autocast_enabled
         torch_autocast_lower_precision_safe_modules train_batch_size train_micro_batch_size_per_gpu
         use_node_local_storage uses_parallelization_pass_only wall_clock_breakdown zenflow_config
@@ -74,13 +74,13 @@ SECTIONS = {
         zero_force_ds_cpu_optimizer zero_optimization""",
     "refused by DeepSpeed": """
         amp compression_training curriculum_learning eigenvalue elasticity graph_harvesting nebula
-        progressive_layer_drop quantize_training sparse_attention sparse_gradients""",
+        low_precision progressive_layer_drop quantize_training sparse_attention sparse_gradients""",
     "passed": """
         aio autotuning checkpoint comet comms_logger compile csv_monitor data_efficiency dataloader_drop_last
         datastates_ckpt deterministic_mode disable_allgather disable_python_gc dump_state expert_parallel
         flops_profiler gradient_allreduce_op gradient_predivide_factor hybrid_engine log_level
         memory_breakdown prescale_gradients quantization seq_parallel_communication_data_type tensor_parallel
-        tensorboard timers vocabulary_size wandb weight_quantization""",
+        tensorboard timers vocabulary_size wandb weight_quantization hifloat8""",
 }
 ZERO_KEYS = {
     "right": """
