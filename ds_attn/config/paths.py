@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 MOST_LEVELS = 100
+_SCALARS = (int, str, float)  # passed over without a call, since a row of data has thousands
 
 
 def value_at(config: Mapping[str, Any], path: str) -> Any:
@@ -23,7 +24,7 @@ def is_too_deep(value: Any, levels: int = MOST_LEVELS) -> bool:
     if not isinstance(value, Mapping | list | tuple):
         return False
     items = value.values() if isinstance(value, Mapping) else value
-    return not levels or any(is_too_deep(item, levels - 1) for item in items)
+    return not levels or any(is_too_deep(item, levels - 1) for item in items if type(item) not in _SCALARS)
 
 
 def leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, str]]:

@@ -128,26 +128,28 @@ def test_dropout_draws_the_plain_path_s_mask(run):
     assert update_error(found(True), found(False)) < 1e-5
 
 
-@pytest.mark.parametrize("small", ["lora_B_all", "bias"])
-def test_a_small_term_is_not_rounded_away_against_a_large_residual(small):
+@pytest.mark.parametrize(  # the interpreter multiplies no bf16, which an adapter would need
+    ("small", "half"), [("lora_B_all", torch.float16), ("bias", torch.float16), ("bias", torch.bfloat16)]
+)
+def test_a_small_term_is_not_rounded_away_against_a_large_residual(small, half):
     torch.manual_seed(0)
     linear = AdaptableLinear(64, (64,), bias=small == "bias")
     if small != "bias":
         linear.add_adapter("all", range(1), 8, 1.0, 0.0)
         torch.nn.init.normal_(linear.lora_A_all, std=0.05)
-    inputs, residual = torch.randn(2, 2000, 64).half().to(DEVICE)
+    inputs, residual = torch.randn(2, 2000, 64).to(DEVICE, half)
 
     @torch.no_grad()
     def effect(dtype):
         products, outputs = Products(linear.to(DEVICE, dtype)), []
-        for value in (0.0, 2**-11):
+        for value in (0.0, torch.finfo(half).eps / 2):
             getattr(linear, small).fill_(value)
             rows, large = inputs.to(dtype), 16 * residual.to(dtype)
             products.add_to_residual(rows, products.narrow(rows), large, total := torch.empty_like(large))
             outputs.append(total.float())
         return (outputs[1] - outputs[0]).flatten()
 
-    got, want = effect(torch.float16), effect(torch.float32)  # the interpreter multiplies no bf16
+    got, want = effect(half), effect(torch.float32)
     assert float(got @ want / (want @ want)) == pytest.approx(1, abs=0.1)
 
 
