@@ -279,15 +279,14 @@ class Links(dict[tuple[int, int], Link | LocalLink]):
 
         NCCL cannot cancel a transfer, so each one that either end has begun is carried out.
         """
-        remote = self.remote
-        if self.on_any_stage(any(link.is_torn for link in remote.values()))[0]:
+        if self.on_any_stage(any(link.is_torn for link in self.remote.values()))[0]:
             raise RuntimeError("an earlier step raised in the middle of a transfer: build a new engine")
-        ends = gather_objects({way: link.count for way, link in remote.items()}, self.hosts)
-        counts = {way: max(end.get(way, 0) for end in ends) for way in remote}
-        for way, link in remote.items():
+        ends = gather_objects({way: link.count for way, link in self.remote.items()}, self.hosts)
+        counts = {way: max(end.get(way, 0) for end in ends) for way in self.remote}
+        for way, link in self.remote.items():
             if way in self._outgoing:
                 link.send_up_to(counts[way])
-        for way, link in remote.items():
+        for way, link in self.remote.items():
             if way not in self._outgoing:
                 link.receive_up_to(counts[way])
         for any_link in self.values():

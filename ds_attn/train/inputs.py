@@ -27,16 +27,15 @@ def paths_read(args: Namespace) -> list[Path]:
 
 def read_model(args: Namespace) -> tuple[dict[str, Any], Architecture]:
     """The model's `config.json`, checked before any time is spent on the data."""
-    if args.model:
-        require("transformers", "--model")
-    with as_usage_errors("--model: " if args.model else ""):
-        config = read_model_config(args.model) if args.model else new_decoder(args)
+    if not args.model:
+        return (config := new_decoder(args)), read_architecture(config, args.ignore_fields or ())
+    require("transformers", "--model")
+    with as_usage_errors("--model: "):
+        config = read_model_config(args.model)
         architecture = read_architecture(config, args.ignore_fields or ())
     # A file may omit these, or nest them.
-    return config | {
-        "vocab_size": architecture.vocab_size,
-        "hidden_size": architecture.hidden_size,
-    }, architecture
+    sizes = {"vocab_size": architecture.vocab_size, "hidden_size": architecture.hidden_size}
+    return config | sizes, architecture
 
 
 def new_decoder(args: Namespace) -> dict[str, Any]:
