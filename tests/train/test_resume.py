@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ds_attn._deepspeed import engine_state
+from ds_attn.checkpoints import writing
 from ds_attn.checkpoints.folder import Checkpoint, list_checkpoints
 from ds_attn.cli import main
 from ds_attn.data.tokens import ByteTokenizer
@@ -114,7 +115,7 @@ def terminate(run):
 
 
 def fill_disk(run):
-    run.saver._running and run.saver._running[1].wait()
+    writing._thread.submit(lambda: None).result()  # queues behind the earlier save, if that still runs
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # writes past this size fail
 
 
