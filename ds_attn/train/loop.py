@@ -209,7 +209,7 @@ class Run:
         norm, idle = engine.get_global_grad_norm(), engine.idle_shares()
         figures = {name: float(value) for name, value in engine.loss_metrics.items()}
         share = self.peak and self.flops.count(batch.cells["position"]) / (seconds * self.peak)
-        words = _in_words(figures) + (f"{share:.0%} of peak FLOP/s  " if share else "")
+        words = _in_words(figures) + (f"{share:.1%} of peak FLOP/s  " if share else "")
         self.display.step(position.step, self.steps, loss, batch.tokens / seconds, seconds, words)
         self._record(
             loss=loss,

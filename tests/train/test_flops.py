@@ -62,4 +62,4 @@ def test_the_trainer_shows_and_records_its_share(tmp_path):
     per_token = 1e9 * record["share_of_peak_flops"] / record["tokens_per_second"]
     weights = 2 * (4 * 16 * 16 + 3 * 16 * 48) + 16 * ByteTokenizer.size
     assert 6 * weights < per_token < 6 * weights + 12 * 16 * 2 * 32
-    assert f"{record['share_of_peak_flops']:.0%} of peak FLOP/s" in shown
+    assert f"{record['share_of_peak_flops']:.1%} of peak FLOP/s" in shown
