@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import time
 
 import deepspeed
 import pytest
@@ -184,6 +185,7 @@ def test_data_that_differs_between_model_ranks_is_kept_whole():
 
 
 def live_bytes():
+    time.sleep(0.1)  # the watch may be looking at a frame, which holds its tensors for that moment
     gc.collect()
     tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor and item.is_floating_point())
     return sum(
