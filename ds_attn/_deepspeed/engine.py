@@ -52,6 +52,13 @@ class ExactEngine(DeepSpeedEngine):
         if self.zero_optimization_partition_weights() and not runs_its_own_way(self.config):
             self.sharded_weights = ShardedWeights(self)
 
+    def _broadcast_model(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for parameter in self.module.parameters():
+                if parameter.dim() == 0:  # DeepSpeed 0.19 views each as bytes, which a scalar does not allow
+                    stack.enter_context(replaced(parameter, "data", parameter.data.view(1)))
+            super()._broadcast_model()
+
     # Building the optimizer
 
     def _configure_optimizer(self, client_optimizer: Any, model_parameters: Any) -> None:
@@ -127,7 +134,10 @@ class ExactEngine(DeepSpeedEngine):
     def _configure_zero_optimizer(self, optimizer: Any) -> Any:
         trains_experts = optimizer is None or any("moe" in group for group in optimizer.param_groups)
         is_frozen = not any(map(experts.is_trained_expert, self.module.parameters()))
-        with replaced(self, "has_moe_layers", self.has_moe_layers and (trains_experts or not is_frozen)):
+        with (
+            replaced(self, "has_moe_layers", self.has_moe_layers and (trains_experts or not is_frozen)),
+            optimizers.keeping_groups(optimizer),
+        ):
             return super()._configure_zero_optimizer(optimizer)
 
     def _configure_fp16_optimizer(self, optimizer: Any, low_precision_dtype: torch.dtype) -> Any:
@@ -308,6 +318,12 @@ class ExactEngine(DeepSpeedEngine):
         if self.sharded_weights is not None:
             self.sharded_weights.close()
         super().destroy()
+        # DeepSpeed 0.19 leaves these on the model, which then keeps the engine and its optimizer alive.
+        for handle in filter(None, (self.module_forward_pre_hook, self.module_forward_post_hook)):
+            handle.remove()
+        for parameter in self.module.parameters():
+            if hasattr(parameter, "_z3_optimizer") and parameter._z3_optimizer is self.optimizer:
+                parameter._z3_optimizer = None
         if hasattr(self.optimizer, "unregister_grad_acc_post_hooks"):
             self.optimizer.unregister_grad_acc_post_hooks()
         forget_masters(self.module)

@@ -15,7 +15,7 @@ from ds_attn._deepspeed.parameters import is_sharded, masters_of
 from ds_attn.parallel.collectives import rank_in
 
 _PROGRESS = ("global_steps", "global_samples", "skipped_steps")
-# Our names for them. ZeRO's loss scaler and that of ZeRO-0 both have these.
+# Our names for them. Under DeepSpeed 0.19, the loss scaler of ZeRO-0 lacks the last.
 _LOSS_SCALE = {
     "scale": "cur_scale",
     "step": "cur_iter",
@@ -96,13 +96,16 @@ def set_progress(engine: DeepSpeedEngine, progress: dict[str, int]) -> None:
 def loss_scale_of(engine: DeepSpeedEngine) -> dict[str, float] | None:
     """None unless it is dynamic."""
     scaler = _dynamic_scaler(engine)
-    return scaler and {ours: getattr(scaler, theirs) for ours, theirs in _LOSS_SCALE.items()}
+    return scaler and {
+        ours: getattr(scaler, theirs) for ours, theirs in _LOSS_SCALE.items() if hasattr(scaler, theirs)
+    }
 
 
 def set_loss_scale(engine: DeepSpeedEngine, state: dict[str, float] | None) -> None:
     if state and (scaler := _dynamic_scaler(engine)):
         for ours, theirs in _LOSS_SCALE.items():
-            setattr(scaler, theirs, state[ours])
+            if ours in state and hasattr(scaler, theirs):
+                setattr(scaler, theirs, state[ours])
 
 
 def _dynamic_scaler(engine: DeepSpeedEngine) -> Any:

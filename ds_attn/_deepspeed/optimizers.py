@@ -1,6 +1,7 @@
 """The optimizers and schedulers under an engine: torch's own Adam, and half precision without ZeRO."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from deepspeed.ops.op_builder.builder import OpBuilder
 from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor
 
 from ds_attn._deepspeed.internals import replaced
@@ -78,6 +81,22 @@ def announcing_builds() -> Iterator[None]:
         return build(builder, *args, **kwargs)
 
     with replaced(OpBuilder, "jit_load", announce):
+        yield
+
+
+@contextlib.contextmanager
+def keeping_groups(optimizer: Any) -> Iterator[None]:
+    """Around the start of ZeRO, which builds Adagrad anew. DeepSpeed 0.19 gives it one group for all."""
+
+    def start(zero: Any, stock: Callable[[Any], None]) -> None:
+        stock(zero)
+        zero.optimizer.param_groups = optimizer.param_groups
+
+    with contextlib.ExitStack() as stack:
+        if isinstance(optimizer, torch.optim.Adagrad):
+            for kind in (DeepSpeedZeroOptimizer, DeepSpeedZeroOptimizer_Stage3):
+                method = functools.partialmethod(start, kind.initialize_optimizer_states)
+                stack.enter_context(replaced(kind, "initialize_optimizer_states", method))
         yield
 
 

@@ -81,6 +81,11 @@ class Zero2Gradients(ZeroGradients):
             self._order.sort(key=totals.place_of)
         self.places = {}
 
+    def clear_share(self, parameter: Tensor) -> None:
+        shares = getattr(self.zero, "accumulated_grads_in_cpu", None)  # only offloading has them
+        if isinstance(shares, dict) and (key := self.zero.get_param_id(parameter)) in shares:  # 0.20: a list
+            shares[key].zero_()
+
     def take(self, parameter: Tensor) -> None:
         if not self.engine.needs_no_reduction():
             self.zero.setup_buckets()

@@ -3,6 +3,7 @@
 import collections
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from deepspeed import DeepSpeedEngine
@@ -27,6 +28,8 @@ class Zero3Gradients(ZeroGradients):
         self._finished: set[Tensor] = set()  # those of the leaves that this round is through with
         self._shared: set[Tensor] | None = None
         self._in_step: set[Tensor] = set()
+        # DeepSpeed 0.19 resets only the shares in a step's first round, and offloads only those in its last.
+        self._needs_all_at_edges = not hasattr(zero, "_fill_missing_grad_partitions")
         for parameter in self._in_leaves:
             self.hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
         for module in engine.module.modules():
@@ -66,7 +69,7 @@ class Zero3Gradients(ZeroGradients):
 
     def hand_over_the_rest(self) -> None:
         is_edge = not self.rounds or self.zero.is_gradient_accumulation_boundary()
-        needs_all = is_edge and not hasattr(self.zero, "_fill_missing_grad_partitions")
+        needs_all = is_edge and self._needs_all_at_edges
         for parameter in filter(self.is_due, self.parameters if needs_all else self._in_leaves):
             if needs_all or parameter in self._finished or parameter.grad is not None:
                 self.hand_over(parameter)
@@ -76,6 +79,10 @@ class Zero3Gradients(ZeroGradients):
         self._finished.clear()
         self._shared = None
         self.zero.micro_step_id = self.rounds  # at 0 a gradient replaces the stored one, later it is added
+
+    def clear_share(self, parameter: Any) -> None:
+        if self._needs_all_at_edges:
+            self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[parameter.ds_id].zero_()
 
     def take(self, parameter: Tensor) -> None:
         self.engine.sharded_weights.note(f'had a gradient for "{self.engine.param_names.get(parameter)}"')

@@ -134,6 +134,7 @@ class ZeroGradients(StepGradients):
                 total = self._zeros(parameter, self.sum_dtype) if held is None else held.contiguous()
                 dist.all_reduce(total, group=group)
                 if parameter in self.parameters:
+                    self.clear_share(parameter)
                     self.hand_over(parameter, total)
         self._close()
         self.zero.backward_epilogue()
@@ -185,6 +186,10 @@ class ZeroGradients(StepGradients):
         raise NotImplementedError
 
     def hand_over_the_rest(self) -> None:
+        raise NotImplementedError
+
+    def clear_share(self, parameter: Tensor) -> None:
+        """For a gradient that missed the first round, which DeepSpeed 0.19 would add to the last step's."""
         raise NotImplementedError
 
     def take(self, parameter: Tensor) -> None:

@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.muon.original_muon import adam_update, muon_update
 from tests.own_layers import BASIC, TIED
 from tests.pipeline.decoders import whole_weights
 from tests.ranks import run_ranks
-from tests.runs import start, train, train_step
+from tests.runs import build, start, train, train_step
 from tests.sgd import PlainPipeline, difference, seed_weights, update_error, weights_of
 
 pytestmark = pytest.mark.distributed
@@ -83,6 +83,26 @@ def test_torchs_optimizers_and_schedulers_train_and_resume(tmp_path):
             return lambda: (optimizer.step(), scheduler.step())
 
         assert update_error(got, plain_steps(RUN, make_step)) < 1e-3, name
+
+
+def two_groups(model):
+    matrices = [parameter for parameter in model.parameters() if parameter.dim() == 2]
+    vectors = [parameter for parameter in model.parameters() if parameter.dim() == 1]
+    return [{"params": matrices}, {"params": vectors, "lr": 0.01, "weight_decay": 0.5}]
+
+
+def trained_in_two_groups(run):
+    model = build(run)
+    return train(run, start(run, model, model_parameters=two_groups(model)))[0]
+
+
+@pytest.mark.parametrize("zero", [1, 3])
+def test_adagrad_keeps_each_group_s_settings(zero):
+    """ZeRO builds this optimizer anew."""
+    options = {"lr": 0.05, **TORCHS["Adagrad"]}
+    run = RUN.but(zero=zero, config={"optimizer": {"type": "Adagrad", "params": options}})
+    want = plain_steps(run, lambda model: torch.optim.Adagrad(two_groups(model), **options).step)
+    assert update_error(run_ranks(2, trained_in_two_groups, run), want) < 1e-3
 
 
 def plain_muon(model):
