@@ -80,7 +80,8 @@ class _Run:
     def __init__(self, layers: list[Any], room: _Room, optional_hooks: Collection[int]) -> None:
         self.layers, self._room, self._optional_hooks = layers, room, optional_hooks
         self._circumstances: Any = None
-        self._streak, self._wanted_streak = 0, _LEAST_STREAK  # once recorded, the streak counts misses
+        self._streak, self._wanted_streak = 0, _LEAST_STREAK  # of like micro-batches, before recording
+        self._misses = 0  # micro-batches in a row that no recording has served
         self._size = 0  # of a micro-batch's activations
         self._state: _State | None = None
         self._sums: GradientSums | None = None
@@ -88,11 +89,11 @@ class _Run:
 
     @property
     def is_spoilt(self) -> bool:
-        return self._state is not None and self._streak >= self._wanted_streak
+        return self._misses >= self._wanted_streak
 
     def give_up(self) -> None:
         self._state, self._sums, self.recordings = None, None, []
-        self._streak, self._wanted_streak = 0, 2 * self._wanted_streak
+        self._streak, self._misses, self._wanted_streak = 0, 0, 2 * self._wanted_streak
 
     def prepare(self) -> None:
         if self._state is not None or self._streak < self._wanted_streak:
@@ -122,15 +123,15 @@ class _Run:
         if self._state is None:
             return self._observe(circumstances, value, as_usual)
         if circumstances != self._circumstances or not self._state.is_unchanged():
-            self._streak += 1
+            self._misses += 1
             return as_usual(value)
         hidden, *rest = unpack(value)
         positions = positions_of(rest[0] if rest else None, hidden, None, self._branches)
         recording = next((one for one in self.recordings if one.is_free), None)
         if recording is None and (recording := self._record(hidden, positions)) is None:
-            self._streak += not self.recordings
+            self._misses += not self.recordings
             return as_usual(value)
-        self._streak = 0
+        self._misses = 0
         return pack(value, recording(hidden, positions), *rest)
 
     def _observe(self, circumstances: Any, value: Any, as_usual: Callable[[Any], Any]) -> Any:
