@@ -29,7 +29,7 @@ def _upload(array: NDArray[np.integer] | Tensor, device: torch.device) -> Tensor
     """Without making the host wait for the stream."""
     table = array if isinstance(array, Tensor) else torch.from_numpy(array)
     if table is not array and array.nbytes > _ASYNCHRONOUS_BYTES:
-        table = torch.empty_like(table, pin_memory=True)
+        table = staging(array.nbytes, device).view(table.dtype).view(table.shape)
         table.numpy()[...] = array  # torch's own copy would wake its thread pool, which takes longer
     return table.to(device, non_blocking=True)
 
