@@ -128,8 +128,14 @@ def test_dropout_draws_the_plain_path_s_mask(run):
     assert update_error(found(True), found(False)) < 1e-5
 
 
-@pytest.mark.parametrize(  # the interpreter multiplies no bf16, which an adapter would need
-    ("small", "half"), [("lora_B_all", torch.float16), ("bias", torch.float16), ("bias", torch.bfloat16)]
+@pytest.mark.parametrize(
+    ("small", "half"),
+    [
+        ("lora_B_all", torch.float16),
+        pytest.param("lora_B_all", torch.bfloat16, marks=pytest.mark.gpu),  # the interpreter multiplies none
+        ("bias", torch.float16),
+        ("bias", torch.bfloat16),
+    ],
 )
 def test_a_small_term_is_not_rounded_away_against_a_large_residual(small, half):
     torch.manual_seed(0)
