@@ -15,7 +15,8 @@ def _halves(  # type: ignore[no-untyped-def]
 ):
     """One token's heads, in the halves that rotary pairs; then the first half's places."""
     head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    at, inside = head * (2 * HALF) + column, (head < HEADS) & (column < HALF) & exists
+    count = tl.where(exists, HEADS, 0)  # Triton 3.9's interpreter cannot broadcast `exists` itself
+    at, inside = head * (2 * HALF) + column, (head < count) & (column < HALF)
     first, second = tl.load(heads + at, inside, 0.0), tl.load(heads + HALF + at, inside, 0.0)
     return first.to(tl.float32), second.to(tl.float32), at, inside
 
